@@ -1,0 +1,137 @@
+"""The CPU as a device: NumPy arrays, ordinary functions and the host's clock."""
+
+import contextlib
+import functools
+import os
+import platform
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from perfkit.device.base import Card, Device, Job, Memory, Roof, Work, host_bytes
+from perfkit.device.libraries import why_not_importable
+from perfkit.device.views import BFLOAT16, View
+
+ALIGNMENT = 256
+SAMPLES = 5
+MIB = 1 << 20
+
+
+@functools.cache
+def current() -> "Cpu":
+    return Cpu()
+
+
+def _system_file(path: str | Path) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def host_free_bytes() -> int:
+    available = re.search(r"MemAvailable:\s*(\d+) kB", _system_file("/proc/meminfo"))
+    return int(available[1]) << 10 if available else _host_bytes()
+
+
+def _host_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+class Cpu(Device):
+    def __init__(self) -> None:
+        model = re.search(r"model name\s*: (.+)", _system_file("/proc/cpuinfo"))
+        sizes = map(_system_file, Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
+        caches = [int(size.strip()[:-1]) << 10 for size in sizes if size.strip().endswith("K")]
+        self.card = Card(
+            kind="cpu",
+            name=model[1].strip() if model else f"{platform.machine()} CPU",
+            arch=0,
+            processors=len(os.sched_getaffinity(0)),
+            cache_bytes=max(caches, default=8 * MIB),
+            memory_bytes=_host_bytes(),
+        )
+
+    def free_bytes(self) -> int:
+        return host_free_bytes()
+
+    def allocate(self, nbytes: int) -> Memory:
+        store = np.empty(nbytes + ALIGNMENT, np.uint8)
+        return Memory(store.ctypes.data + -store.ctypes.data % ALIGNMENT, nbytes, store)
+
+    def upload(self, data: np.ndarray) -> Memory:
+        return Memory(data.ctypes.data, data.nbytes, data)
+
+    def download(self, address: int, nbytes: int) -> np.ndarray:
+        return host_bytes(address, nbytes).copy()
+
+    def copy(self, jobs: Sequence[Job]) -> None:
+        for target, source, nbytes in jobs:
+            host_bytes(target, nbytes)[:] = host_bytes(source, nbytes)
+
+    def differences(self, jobs: Sequence[Job]) -> list[int]:
+        def first(target: int, source: int, nbytes: int) -> int:
+            for at in range(0, nbytes, MIB):
+                count = min(MIB, nbytes - at)
+                differs = host_bytes(target + at, count) != host_bytes(source + at, count)
+                if differs.any():
+                    return at + int(differs.argmax())
+            return -1
+
+        return [first(*job) for job in jobs]
+
+    def why_not(self, library: str) -> str | None:
+        if library == "cupy":
+            return "CuPy needs a GPU"
+        return why_not_importable("torch") if library == "torch" else None
+
+    def wrap(self, view: View, library: str) -> Any:
+        store = view.owner.owner
+        offset = view.address - store.ctypes.data
+        array: np.ndarray = np.ndarray(view.shape, view.dtype, store, offset, view.strides)
+        if library != "torch":
+            return array
+        import torch
+
+        if view.dtype == BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+    def streams(self, count: int, library: str) -> list[Any]:
+        return [None] * count
+
+    def using(self, library: str) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def synchronize(self) -> None:
+        pass
+
+    def roofs(self) -> list[Roof]:
+        """On all cores. NumPy's loops and BLAS release the interpreter's lock, so threads do."""
+        cores = self.card.processors
+        nbytes = min(max(2 * self.card.cache_bytes, 128 * MIB), 512 * MIB, self.free_bytes() // 4)
+        parts = np.ones((cores, 2, nbytes // (8 * cores)), np.int32)
+        # The same row many times over, so that one call reads from the core's own cache for long.
+        near = np.broadcast_to(np.ones(MIB // 32, np.int32), (512, MIB // 32))
+        matrix = np.ones((1024, 1024), np.float32)
+        with ThreadPoolExecutor(cores) as pool:
+
+            def on_all(task: Callable[[np.ndarray], Any]) -> Work:
+                return lambda: list(pool.map(task, parts))
+
+            works: dict[str, tuple[int, Work]] = {
+                "dram_read": (parts.nbytes, on_all(np.max)),
+                "dram_copy": (parts.nbytes, on_all(lambda part: np.copyto(part[0], part[1]))),
+                "l2": (cores * near.nbytes, on_all(lambda _: near.max(axis=1))),
+                "fp32": (2 * len(matrix) ** 3, lambda: matrix @ matrix),
+                "launch_solo": (0, lambda: None),
+            }
+            return [
+                Roof(name, amount, [self.time_host(work) for _ in range(SAMPLES + 1)][1:])
+                for name, (amount, work) in works.items()
+            ]

@@ -1,0 +1,230 @@
+"""Kernels, and launches whose arguments are packed once.
+
+@specialized
+def add_one(threads: int) -> Kernel:
+    def kernel(x: Floats, n: int) -> None: ...
+    return Kernel(kernel, threads)
+
+@launcher
+def plain(x: View) -> Launch:
+    return add_one(256).over(blocks(x.size, 256), x, x.size)
+
+plain(my_array)                   # packs the arguments and launches
+again = plain.bind(my_array)      # packs them; each again() only launches
+"""
+
+import ctypes
+import functools
+import inspect
+import numbers
+import time
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ParamSpec
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from perfkit.device import driver, simulator
+from perfkit.device.compiler import Artifact, compile_kernels
+from perfkit.device.views import SIMULATED, View, view_of
+from perfkit.errors import UnsupportedError, UsageError
+
+# A kernel's parameters are annotated with these pointers, `int` (64 bits) or `float` (32 bits).
+Floats = Annotated[Any, np.dtype(np.float32)]
+Longs = Annotated[Any, np.dtype(np.int64)]
+SCALARS: dict[type, np.dtype] = {int: np.dtype(np.int64), float: np.dtype(np.float32)}
+MOST_BLOCKS = 2**31 - 1
+
+P = ParamSpec("P")
+
+
+def blocks(items: int, per_block: int) -> int:
+    return -(-items // per_block)
+
+
+class Kernel:
+    """A Python function that runs as blocks of `threads`.
+
+    `since` is the oldest architecture that has its instructions. `resident` asks the compiler to
+    leave registers for that many blocks on a multiprocessor. A `pdl` kernel may start before the
+    one ahead of it has ended, so it must call `ptx.wait_for_previous` before it touches memory.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., None],
+        threads: int,
+        *,
+        since: int = 75,
+        resident: int | None = None,
+        pdl: bool = False,
+    ) -> None:
+        self.fn, self.threads, self.pdl = fn, threads, pdl
+        self.since = max(since, 90) if pdl else since
+        self.bounds = (threads, resident) if resident else (threads,)
+        self.name = fn.__name__
+        self.recipe: tuple[Callable[..., Kernel], tuple[Any, ...]] | None = None
+        hints = [p.annotation for p in inspect.signature(fn, eval_str=True).parameters.values()]
+        self.parameters: list[tuple[np.dtype, bool]] = [
+            (SCALARS[hint], False) if hint in SCALARS else (typing.get_args(hint)[1], True)
+            for hint in hints
+        ]
+        self.artifacts: dict[int, Artifact] = {}
+        self.load_s: float | None = None
+        self._functions: dict[int, Any] = {}
+
+    def __fingerprint__(self) -> tuple[Any, ...]:
+        return self.fn, self.parameters, self.bounds, self.pdl
+
+    def __reduce__(self) -> Any:
+        """Another process builds the kernel again, because primitives cannot be pickled."""
+        if self.recipe is None:
+            raise TypeError(f"{self.name} must come from a @specialized function to be pickled")
+        return self.recipe
+
+    def why_not(self, arch: int) -> str | None:
+        return f"needs sm_{self.since} or later, not sm_{arch}" if arch < self.since else None
+
+    def over(self, grid: int | tuple[int, int], *arguments: Any) -> "Launch":
+        """A launch of `grid` blocks. Nothing runs until it is bound and called."""
+        x, y = (grid, 1) if isinstance(grid, int) else grid
+        if x > MOST_BLOCKS:
+            raise UnsupportedError(f"needs {x:,} blocks, and a grid holds {MOST_BLOCKS:,}")
+        return Launch(self, (x, y), arguments)
+
+    def load(self) -> Any:
+        """The driver's handle in this thread's context, compiled and loaded if need be."""
+        context = driver.context()
+        if context not in self._functions:
+            arch = driver.card().arch
+            if reason := self.why_not(arch):
+                raise UnsupportedError(f"{self.name} {reason}")
+            compile_kernels([self], arch)
+            artifact = self.artifacts[arch]
+            start = time.perf_counter()
+            module = driver.check(cu.cuModuleLoadData(artifact.cubin))
+            function = driver.check(cu.cuModuleGetFunction(module, artifact.entry.encode()))
+            self.load_s = time.perf_counter() - start
+            self._functions[context] = function
+        return self._functions[context]
+
+
+def specialized(make: Callable[P, Kernel]) -> Callable[P, Kernel]:
+    """For a module-level function that builds a kernel from constants: one kernel for each set."""
+    signature = inspect.signature(make)
+    _made: dict[tuple[Any, ...], Kernel] = {}
+
+    @functools.wraps(make)
+    def cached(*args: P.args, **kwargs: P.kwargs) -> Kernel:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if bound.args not in _made:
+            kernel = make(*bound.args, **bound.kwargs)
+            kernel.name = f"{make.__name__}({', '.join(map(str, bound.args))})"
+            kernel.recipe = cached, bound.args
+            _made.setdefault(bound.args, kernel)
+        return _made[bound.args]
+
+    return cached
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    grid: tuple[int, int]
+    arguments: tuple[Any, ...]
+
+    def bind(self, stream: int = 0) -> Callable[[], None]:
+        """Packs the arguments. Each call of the result is one call into the driver."""
+        if 0 in self.grid:
+            return lambda: None
+        pairs = list(zip(self.arguments, self.kernel.parameters, strict=True))
+        if SIMULATED:
+            values = [
+                simulator.Pointer(value, dtype) if pointer else dtype.type(value)
+                for value, (dtype, pointer) in pairs
+            ]
+            return lambda: simulator.launch(self.kernel.fn, self.grid, self.kernel.threads, values)
+
+        function = self.kernel.load()
+        cells = [
+            np.array(value.address, np.uint64) if pointer else np.array(value, dtype)
+            for value, (dtype, pointer) in pairs
+        ]
+        table = (ctypes.c_void_p * max(len(cells), 1))(*(cell.ctypes.data for cell in cells))
+        config, address = self._config(stream), ctypes.addressof(table)
+        launch, success = cu.cuLaunchKernelEx, driver.SUCCESS
+
+        def go(_alive: Any = (self, cells, table)) -> None:
+            result = launch(config, function, address, 0)
+            if result[0] != success:
+                driver.check(result)
+
+        return go
+
+    def _config(self, stream: int) -> Any:
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *self.grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.kernel.threads, 1, 1
+        config.hStream = cu.CUstream(stream)
+        if self.kernel.pdl:
+            overlap = cu.CUlaunchAttribute()
+            overlap.id = (
+                cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+        return config
+
+
+def launcher(plan: Callable[..., Launch | Sequence[Launch]]) -> Any:
+    """Makes a plain function, for any library's device arrays, of one that plans launches.
+
+    The function takes the plan's arguments and a `stream`. Its `bind` takes the same and gives a
+    callable that only launches. Its `launches` gives the plan as a list, and needs no GPU.
+    """
+    planned = inspect.signature(plan)
+    stream = inspect.Parameter("stream", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
+    signature = planned.replace(
+        parameters=[*planned.parameters.values(), stream], return_annotation=None
+    )
+
+    def launches(**arguments: Any) -> list[Launch]:
+        found = plan(**{k: _operand(planned.parameters[k], v) for k, v in arguments.items()})
+        return [found] if isinstance(found, Launch) else list(found)
+
+    def bind(*args: Any, **kwargs: Any) -> Callable[[], None]:
+        arguments = signature.bind(*args, **kwargs).arguments
+        chosen = arguments.pop("stream", None)
+        planned_launches = launches(**arguments)
+        handle = driver.stream_handle(chosen, next(iter(arguments.values()), None))
+        steps = [launch.bind(handle) for launch in planned_launches]
+
+        def each() -> None:
+            for step in steps:
+                step()
+
+        return steps[0] if len(steps) == 1 else each
+
+    @functools.wraps(plan)
+    def function(*args: Any, **kwargs: Any) -> None:
+        bind(*args, **kwargs)()
+
+    vars(function).update(bind=bind, launches=launches, __signature__=signature)
+    return function
+
+
+def _operand(parameter: inspect.Parameter, value: Any) -> Any:
+    name = parameter.name
+    if parameter.annotation is not View:
+        if not isinstance(value, numbers.Real):
+            raise UsageError(f"{name} must be a number, not a {type(value).__name__}.")
+        return value
+    view = view_of(value, name)
+    if view.on_host and not SIMULATED:
+        raise UsageError(f"{name} is in host memory; copy it to the GPU first.")
+    if view.address % view.dtype.itemsize:
+        raise UsageError(f"{name} does not start at a multiple of its element size.")
+    return view

@@ -1,0 +1,45 @@
+"""Errors that a user can cause. Each message says what to change."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every error that perfkit raises on purpose."""
+
+
+class UsageError(Error, ValueError):
+    """A mistake in a problem, a variant, a shape or an option."""
+
+
+class UnsupportedError(Error):
+    """A kernel cannot serve this shape or this card. In a sweep, its row is `skipped`."""
+
+
+class DeviceError(Error):
+    """There is no GPU, or its driver refused a call."""
+
+
+class RunFileError(Error):
+    """A run file cannot be read or written. If a finished run could not be saved, `run` is it."""
+
+    run: Any = None
+
+
+class RequirementError(Error, AssertionError):
+    """`Run.require` found a requirement unmet."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
+    """The error for a name that is not among the `known` ones, with the nearest of them."""
+    names = list(known)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return UsageError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(names) or 'none'}.")
+
+
+def describe(error: BaseException, limit: int = 400) -> str:
+    """An exception on one line of bounded length."""
+    text = " ".join(f"{type(error).__name__}: {error}".removesuffix(": ").split())
+    return text if len(text) <= limit else text[: limit - 1] + "…"

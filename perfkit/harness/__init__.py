@@ -1,0 +1,1 @@
+"""Problems, variants, the gate, timing, and the sweep that joins them."""

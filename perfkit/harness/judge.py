@@ -1,0 +1,145 @@
+"""Decides whether outputs, already on the host, are right, and says where they are not."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from perfkit.device.views import is_float
+from perfkit.errors import describe
+from perfkit.harness import calls
+from perfkit.harness.case import Case
+from perfkit.harness.layout import bits, index_text, sentinel
+from perfkit.harness.tolerance import Tolerance
+
+CHUNK = 1 << 16
+Outputs = Mapping[str, np.ndarray]
+
+
+class Fault(Exception):
+    """A variant is wrong. The message tells its author where to look."""
+
+    def __init__(self, reason: str, figures: Mapping[str, Any] | None = None) -> None:
+        super().__init__(reason)
+        self.figures = dict(figures or {})
+
+
+def judge(case: Case, outputs: Outputs, tolerance: Tolerance | None) -> dict[str, Any]:
+    """The figures to record for right outputs. Wrong ones raise a Fault that carries them."""
+    for name, got in outputs.items():
+        _require_written(name, got, case.expected.get(name), name in case.problem.inplace)
+    figures: dict[str, Any] = {}
+    reason = None
+    if case.problem.check:
+        reason = _own_check(case, outputs)
+    else:
+        for name, got in outputs.items():
+            found, ratio, error = _compare(case, name, got, tolerance)
+            figures["error_ratio"] = max(ratio, figures.get("error_ratio", 0.0))
+            figures["max_error"] = max(error, figures.get("max_error", 0.0))
+            reason = reason or found
+    if observe := case.problem.observe:
+        what = case.problem.part("observe")
+        try:
+            figures["observed"] = calls.call(observe, what, {**case.inputs, **outputs}, case.keys)
+        except Exception:
+            if not reason:  # Wrong outputs may well break it, and then they are the news.
+                raise
+    if reason:
+        raise Fault(reason, figures)
+    return figures
+
+
+def differing(outputs: Outputs, others: Outputs) -> tuple[int, str]:
+    """How many elements differ in their bits, and the first of them."""
+    count, first = 0, ""
+    for name, got in outputs.items():
+        differs = bits(got) != bits(others[name])
+        count += int(np.count_nonzero(differs))
+        if count and not first:
+            first = name + index_text(int(differs.argmax()), got.shape)
+    return count, first
+
+
+def _count(wrong: np.ndarray, name: str, shape: tuple[int, ...], verb: str) -> str:
+    first = index_text(int(wrong.argmax()), shape)
+    count = np.count_nonzero(wrong)
+    return f"{count:,} of {wrong.size:,} elements of {name!r} {verb}, first at {first}"
+
+
+def _require_written(name: str, got: np.ndarray, want: np.ndarray | None, inplace: bool) -> None:
+    # With no reference to avoid, a narrow integer can equal the sentinel by right.
+    telling = want is not None or is_float(got.dtype) or got.dtype.itemsize >= 4
+    if telling and not inplace and (unwritten := bits(got) == sentinel(got.dtype, want)).any():
+        raise Fault(_count(unwritten, name, got.shape, "are unwritten (or only added to)"))
+
+
+def _own_check(case: Case, outputs: Outputs) -> str | None:
+    check, expected = case.problem.check, case.expected
+    assert check is not None
+    offered = {**case.inputs, **outputs}
+    extra = {
+        **case.keys,
+        "expected": next(iter(expected.values())) if len(expected) == 1 else expected,
+    }
+    names = calls.taken(check, case.problem.part("check"), offered, extra)
+    try:
+        with np.errstate(all="ignore"):
+            answer = check(**{name: (extra | offered)[name] for name in names})
+    except Exception as error:
+        return f"the problem's check raised {describe(error)}"
+    if isinstance(answer, str):
+        return f"the problem's check says: {answer}" if answer else None
+    if answer is None or np.asarray(answer).dtype == bool:
+        return None if answer is None or np.all(answer) else "the problem's check returned False"
+    return f"the problem's check returned a {type(answer).__name__}, not a bool, a reason or None"
+
+
+def _compare(
+    case: Case, name: str, got: np.ndarray, tolerance: Tolerance | None
+) -> tuple[str | None, float, float]:
+    """Why an output is wrong, if it is; its worst error over tolerance; and its largest error."""
+    shape, got, want = got.shape, got.reshape(-1), case.expected[name].reshape(-1)
+    exact = not is_float(got.dtype) and (tolerance is None or tolerance == Tolerance())
+    allowed = np.broadcast_to(0.0, got.shape) if exact else case.allowed(name, tolerance).ravel()
+    wrong = np.zeros(got.size, bool)
+    worst = largest = 0.0
+    with np.errstate(all="ignore"):
+        for at in range(0, got.size, CHUNK):
+            part = slice(at, at + CHUNK)
+            error = np.abs(got[part].astype(np.float64) - want[part])
+            # "Not within" rather than "beyond", so that NaN is wrong.
+            beyond = got[part] != want[part] if exact else ~(error <= allowed[part])
+            if beyond.any() and is_float(got.dtype):
+                # No value of this type is nearer than the rounded truth, be that inf or NaN.
+                nearest = want[part].astype(got.dtype)
+                same = (got[part] == nearest) | (np.isnan(got[part]) & np.isnan(nearest))
+                error[same], beyond[same] = 0, False
+            wrong[part] = beyond
+            error[np.isnan(error)] = np.inf
+            worst = max(worst, float(np.fmax.reduce(error / allowed[part], initial=0)))
+            largest = max(largest, float(error.max()))
+    if not wrong.any():
+        return None, worst, largest
+    at = int(wrong.argmax())
+    values = f"{_number(got[at])} for {_number(want[at])}, allowed ±{allowed[at]:.2g}"
+    hint = _hint(got[wrong], want[wrong], got.size)
+    return f"{_count(wrong, name, shape, 'are wrong')}: {values}{hint}", worst, largest
+
+
+def _number(value: Any) -> str:
+    return f"{float(value):.9g}" if is_float(value.dtype) else str(value)
+
+
+def _hint(got: np.ndarray, want: np.ndarray, total: int) -> str:
+    """What the wrong elements have in common."""
+    wide, many = got.astype(np.float64), len(got) > total // 10
+    if not np.isfinite(wide).any():
+        return ". All the wrong ones are NaN or infinite"
+    if not wide.any():
+        return ". All the wrong ones are zero"
+    with np.errstate(all="ignore"):
+        relative = np.median(np.abs(wide / want - 1))
+    if got.dtype == np.float32 and many and 2e-5 < relative < 8e-3:
+        return ". Errors of this size suggest float16, bfloat16 or TF32 arithmetic"
+    return ""

@@ -1,0 +1,103 @@
+"""Finds the user's mistakes before the long work starts."""
+
+from collections.abc import Sequence
+
+from perfkit.device.base import Device
+from perfkit.device.cpu import host_free_bytes
+from perfkit.errors import UsageError
+from perfkit.harness import calls
+from perfkit.harness.binding import argument_names
+from perfkit.harness.case import Case
+from perfkit.harness.options import Options
+from perfkit.harness.problem import Problem, Shape
+from perfkit.harness.variant import Variant
+from perfkit.runs.records import shape_text
+
+# The device holds two draws, the gate's buffers and two blocks' buffers. The host holds two draws
+# with their float64 references and tolerances.
+DEVICE_FACTOR = 5
+HOST_FACTOR = 8
+# Inputs up to this size are kept for the sweep, rather than drawn again.
+KEPT_BYTES = 1 << 30
+
+
+def why_skipped(variant: Variant, keys: Shape, device: Device) -> str | None:
+    if (reason := device.why_not(variant.library)) or variant.supports is None:
+        return reason
+    answer = calls.call(variant.supports, variant.part("supports"), keys, {"card": device.card})
+    if isinstance(answer, str):
+        return answer or None
+    return None if answer is None or answer else "it does not support this shape or card"
+
+
+def preflight(
+    problem: Problem,
+    variants: Sequence[Variant],
+    shapes: list[Shape],
+    options: Options,
+    device: Device | None,
+) -> dict[str, Case]:
+    """Raises UsageError for a mistake. Gives the cases that it made and that are worth keeping."""
+    limit, place = host_free_bytes() / HOST_FACTOR, "this machine"
+    if device and device.free_bytes() / DEVICE_FACTOR < limit:
+        limit, place = device.free_bytes() / DEVICE_FACTOR, device.card.name
+    kept: dict[str, Case] = {}
+    smallest = None
+    for shape in shapes if device else shapes[:1]:
+        try:
+            case = Case(problem, shape, options.seed, limit=limit)
+            if case.input_bytes > limit:
+                raise MemoryError(f"its inputs take {case.input_bytes / 1e9:,.1f} GB")
+        except MemoryError as error:
+            raise _too_large(
+                problem, shape, error, f"{place} has room for {limit / 1e9:,.1f} GB"
+            ) from None
+        if smallest is None or case.input_bytes < smallest.input_bytes:
+            smallest = case
+        if case.input_bytes + sum(each.input_bytes for each in kept.values()) <= KEPT_BYTES:
+            kept[case.text] = case
+    assert smallest is not None
+    try:
+        _check_functions(smallest, variants)
+        # Under isolation, a variant's code must not run here before it has survived elsewhere.
+        for variant in () if options.isolate else variants:
+            if device and variant.prepare and not why_skipped(variant, smallest.keys, device):
+                _check_prepared(smallest, variant)
+    except MemoryError as error:
+        raise _too_large(problem, smallest.shape, error, "memory ran out") from None
+    return kept
+
+
+def _too_large(problem: Problem, shape: Shape, error: MemoryError, room: str) -> UsageError:
+    return UsageError(
+        f"The shape {shape_text(shape)} of {problem.name!r} is too large: {error}, and {room} "
+        "once the gate has its copies. Use a smaller shape."
+    )
+
+
+def _check_functions(case: Case, variants: Sequence[Variant]) -> None:
+    problem = case.problem
+    _ = case.outputs, case.bytes, case.flops
+    for part, extra in (("check", ["expected"]), ("observe", [])):
+        if fn := getattr(problem, part):
+            calls.taken(fn, problem.part(part), [*case.inputs, *case.outputs], [*case.keys, *extra])
+    for variant in variants:
+        if variant.supports:
+            calls.taken(variant.supports, variant.part("supports"), case.keys, ["card"])
+        if variant.bytes:
+            case.cost(variant.bytes, variant.part("bytes"))
+        if variant.prepare:
+            calls.taken(variant.prepare, variant.part("prepare"), case.inputs, case.keys)
+        else:
+            argument_names(case, variant, {})
+
+
+def _check_prepared(case: Case, variant: Variant) -> None:
+    """The arguments of a variant with a `prepare` are known only once that has run."""
+    try:
+        prepared = case.prepared(variant)
+    except UsageError:
+        raise
+    except (Exception, SystemExit):  # The gate will report it as this variant's failure.
+        return
+    argument_names(case, variant, prepared)

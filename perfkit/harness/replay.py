@@ -1,0 +1,91 @@
+"""Serves a sweep from a recording. It makes no inputs, compiles nothing and imports no peer."""
+
+from collections.abc import Iterator
+
+from perfkit.runs.entries import Entry
+from perfkit.runs.records import GPU_MODES, Record, shape_text
+from perfkit.runs.run import Run
+
+MISSING = "not in the recording"
+
+
+def replay(recording: Run, declared: Record) -> tuple[list[Record], list[str]]:
+    """The records that answer a sweep's declaration, and what the reader must be told of them.
+
+    A row that the recording does not hold is skipped. One whose code has changed is marked stale.
+    """
+    problem, names = declared["problem"], [variant["name"] for variant in declared["variants"]]
+    candidates: dict[str, list[Entry]] = {}
+    for entry in recording._entries:
+        if entry.problem == problem and entry.seed == declared["seed"]:
+            candidates.setdefault(entry.text, []).append(entry)
+    # Samples pair up only within one entry, so each shape takes the one that holds the most.
+    chosen = {
+        text: max(reversed(candidates[text]), key=lambda entry: _fit(entry, declared))
+        for text in map(shape_text, declared["shapes"])
+        if text in candidates
+    }
+    notes = _gaps(declared, chosen)
+    sweep = dict(declared)
+    if chosen:
+        recorded = next(iter(chosen.values())).sweep
+        for setting in ("warmup", "rounds"):
+            if recorded[setting] != declared[setting]:
+                notes.append(f"{problem} was recorded with {setting}={recorded[setting]}")
+        sweep |= {name: recorded[name] for name in ("warmup", "rounds", "tolerance", "unit")}
+        sweep["variants"] = [_as_recorded(variant, chosen) for variant in declared["variants"]]
+    if stale := [variant["name"] for variant in sweep["variants"] if variant.get("stale")]:
+        notes.append(f"the code of {problem} has changed since it was recorded: {', '.join(stale)}")
+    records = [sweep]
+    for artifact in recording._of_kind("artifact"):
+        if chosen and artifact["problem"] == problem and artifact["variant"] in names:
+            records.append(artifact)
+    for text in map(shape_text, declared["shapes"]):
+        records += _rows(declared, text, chosen.get(text))
+    return records, notes
+
+
+def _fit(entry: Entry, declared: Record) -> tuple[int, int, int]:
+    shared = sum(variant["name"] in entry.variants for variant in declared["variants"])
+    return shared, len(set(declared["modes"]) & set(entry.modes)), -len(entry.variants)
+
+
+def _as_recorded(variant: Record, chosen: dict[str, Entry]) -> Record:
+    name = variant["name"]
+    held = [entry.variants[name] for entry in chosen.values() if name in entry.variants]
+    if not held:
+        return variant
+    stale = any(each["fingerprint"] != variant["fingerprint"] for each in held)
+    return {**held[0], "about": variant["about"], "stale": stale}
+
+
+def _rows(declared: Record, text: str, entry: Entry | None) -> Iterator[Record]:
+    skip = {"record": "skip", "problem": declared["problem"], "shape": text, "reason": MISSING}
+    if entry is None:
+        yield skip
+        return
+    names, modes = [variant["name"] for variant in declared["variants"]], list(declared["modes"])
+    # Measuring adds `batched` when a variant can be timed in none of the modes asked for.
+    hosted = (
+        n for n in names if entry.timed(n, "batched") and not any(entry.timed(n, m) for m in modes)
+    )
+    if set(modes) <= set(GPU_MODES) & set(entry.modes) and any(hosted):
+        modes.append("batched")
+    yield from entry.subset(names, modes)
+    yield from ({**skip, "variant": name} for name in names if name not in entry.variants)
+    yield from ({**skip, "mode": mode} for mode in modes if mode not in entry.modes)
+
+
+def _gaps(declared: Record, chosen: dict[str, Entry]) -> list[str]:
+    problem, entries = declared["problem"], chosen.values()
+    names = [variant["name"] for variant in declared["variants"]]
+    gaps = {
+        "shape": [text for text in map(shape_text, declared["shapes"]) if text not in chosen],
+        "variant": [name for name in names if any(name not in e.variants for e in entries)],
+        "mode": [mode for mode in declared["modes"] if any(mode not in e.modes for e in entries)],
+    }
+    return [
+        f"the recording of {problem} with seed {declared['seed']} lacks the {kind} {item}"
+        for kind, items in gaps.items()
+        for item in items
+    ]

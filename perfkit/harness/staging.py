@@ -1,0 +1,83 @@
+"""A case on a device: the images that its arrays start from, and the buffers that launches use."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from perfkit.device.base import Device, Job, Memory
+from perfkit.device.views import View
+from perfkit.harness.case import Case
+from perfkit.harness.layout import INPUT_GUARD, OUTPUT_GUARD, Layout, sentinel
+from perfkit.harness.variant import Scratch, Variant
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """An array that a variant takes. `kind` is "input", "output", "inplace" or "scratch".
+
+    Operands with one `key` use the same buffers, whichever variant or draw they belong to.
+    """
+
+    name: str
+    kind: str
+    layout: Layout
+    image: Memory
+    key: Hashable
+
+
+class Buffers:
+    """`copies` places for every operand, allocated when first asked for."""
+
+    def __init__(self, device: Device, copies: int) -> None:
+        self.device, self.copies = device, copies
+        self.slabs: dict[Hashable, Memory] = {}
+
+    def address(self, operand: Operand, copy: int) -> int:
+        if operand.key not in self.slabs:
+            self.slabs[operand.key] = self.device.allocate(self.copies * operand.layout.size)
+        return self.slabs[operand.key].address + copy * operand.layout.size
+
+    def view(self, operand: Operand, copy: int) -> View:
+        return operand.layout.view(self.address(operand, copy), self.slabs[operand.key])
+
+    def against(self, image: Memory, operand: Operand, copy: int) -> Job:
+        return self.address(operand, copy), image.address, operand.layout.size
+
+    def holds(self, address: int) -> bool:
+        return any(0 <= address - slab.address < slab.nbytes for slab in self.slabs.values())
+
+
+class Staged:
+    """Uploads each of a case's arrays once, when a variant first takes it."""
+
+    def __init__(self, device: Device, case: Case) -> None:
+        self.device, self.case = device, case
+        self._operands: dict[tuple[Hashable, str], Operand] = {}
+
+    def operand(self, name: str, variant: Variant, prepared: Mapping[str, Any]) -> Operand:
+        value = prepared.get(name)
+        owner: Hashable = variant.prepare if name in prepared else None
+        owner = variant.name if isinstance(value, Scratch) else owner
+        if (owner, name) not in self._operands:
+            kind, layout, values = self._contents(name, value)
+            image = layout.image(values, INPUT_GUARD if kind == "input" else OUTPUT_GUARD)
+            key = owner, name, layout.size
+            self._operands[owner, name] = Operand(
+                name, kind, layout, self.device.upload(image), key
+            )
+        return self._operands[owner, name]
+
+    def _contents(self, name: str, prepared: Any) -> tuple[str, Layout, np.ndarray]:
+        case = self.case
+        if isinstance(prepared, Scratch):
+            shape, dtype = tuple(np.atleast_1d(prepared.shape).tolist()), np.dtype(prepared.dtype)
+            return "scratch", Layout.packed(shape, dtype), np.zeros((), dtype)
+        if prepared is not None:
+            return "input", Layout.of(prepared), prepared
+        if name in case.arrays:
+            kind = "inplace" if name in case.problem.inplace else "input"
+            return kind, Layout.of(case.arrays[name]), case.arrays[name]
+        layout = case.outputs[name]
+        return "output", layout, sentinel(layout.dtype, case.expected.get(name))

@@ -1,0 +1,236 @@
+"""One problem's variants over its shapes: compile, then gate and time shape by shape."""
+
+import dataclasses
+import functools
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+from tqdm import tqdm
+
+from perfkit.device import cpu
+from perfkit.device.base import Device
+from perfkit.errors import DeviceError, UnsupportedError, UsageError, describe
+from perfkit.fingerprint import PACKAGE, fingerprint, of_modules
+from perfkit.harness import calls, isolation
+from perfkit.harness.calls import require
+from perfkit.harness.case import Case
+from perfkit.harness.gate import Entrant, Gate
+from perfkit.harness.judge import Fault
+from perfkit.harness.options import Options
+from perfkit.harness.preflight import preflight, why_skipped
+from perfkit.harness.problem import Problem, Shape, checked_shapes, with_defaults
+from perfkit.harness.recorder import Recorder
+from perfkit.harness.staging import Staged
+from perfkit.harness.timing import Emit, Timing
+from perfkit.harness.variant import Variant, checked_variants
+from perfkit.runs.records import Record, plain, shape_text
+
+if TYPE_CHECKING:
+    from perfkit.device.gpu import Gpu
+
+# The code that decides what a recorded row says. A change to it makes every recording stale.
+METHOD = (
+    *(f"perfkit.harness.{name}" for name in ("binding", "case", "gate", "judge", "layout")),
+    *(f"perfkit.harness.{name}" for name in ("sampler", "staging", "timing", "tolerance")),
+    *(f"perfkit.device.{name}" for name in ("base", "gpu", "gpu_roofs", "graphs", "service")),
+)
+LOST = (
+    "a fault in a kernel left the GPU unusable for this process. "
+    "Restart it, and pass isolate=True to survive such faults"
+)
+
+
+def find_device(name: str) -> Device | str:
+    """The device, or why there is none."""
+    if name == "cpu":
+        return cpu.current()
+    from perfkit.device import driver
+
+    if reason := driver.why_no_gpu():
+        return reason
+    from perfkit.device import gpu
+
+    return gpu.current()
+
+
+@dataclass(frozen=True)
+class Sweep:
+    problem: Problem
+    variants: list[Variant]
+    shapes: list[Shape]
+    options: Options
+
+    @classmethod
+    def checked(cls, problem: Any, variants: Any, shapes: Any, options: Options) -> "Sweep":
+        kind = type(problem).__name__
+        require(
+            isinstance(problem, Problem), f"The first argument must be a Problem, not a {kind}."
+        )
+        return cls(problem, checked_variants(variants), checked_shapes(problem, shapes), options)
+
+    def declaration(self) -> Record:
+        """The record that names every row to come. Making it runs none of the user's code."""
+        problem, options = self.problem, self.options
+        shared = fingerprint(problem, of_modules(*METHOD))
+        default = "its own check" if problem.check else str(problem.tolerance or "default")
+        variants = [
+            {
+                "name": variant.name,
+                "role": variant.role,
+                "pdl": variant.pdl,
+                "faulty": variant.faulty,
+                "about": variant.about,
+                "tolerance": str(variant.tolerance) if variant.tolerance else None,
+                "prepared": variant.prepare is not None,
+                "fingerprint": fingerprint(variant, shared),
+            }
+            for variant in self.variants
+        ]
+        settings = {name: getattr(options, name) for name in ("modes", "warmup", "rounds", "seed")}
+        fields = {"problem": problem.name, "unit": problem.unit, "tolerance": default}
+        return plain(
+            {"record": "sweep", **fields, **settings, "shapes": self.shapes, "variants": variants}
+        )
+
+    def measure(self, device: Device | str, recorder: Recorder) -> None:
+        """Raises DeviceError, once every row is accounted for, if a kernel ruins the context."""
+        declaration = self.declaration()
+        present = None if isinstance(device, str) else device
+        cases = preflight(self.problem, self.variants, self.shapes, self.options, present)
+        if self.options.isolate:
+            isolation.pack(self.problem, f"problem {self.problem.name!r}")
+            for variant in self.variants:
+                isolation.pack(variant, variant.part())
+        recorder.emit(declaration.pop("record"), **declaration)
+        emit = functools.partial(recorder.emit, problem=self.problem.name)
+        if isinstance(device, str):
+            for shape in self.shapes:
+                emit("skip", shape=shape_text(shape), reason=device)
+            return
+        shown = tqdm(
+            self.shapes, self.problem.name, leave=False, delay=1, disable=not self.options.progress
+        )
+        try:
+            self._compile(device, emit)
+            recorder.measure_roofs()
+            with shown:
+                for shape in shown:
+                    text = shape_text(shape)
+                    shown.set_postfix_str(text, refresh=False)
+                    here = functools.partial(emit, shape=text)
+                    try:
+                        self._measure_shape(device, shape, cases.pop(text, None), here)
+                    except MemoryError as error:
+                        here("skip", reason=f"out of memory: {error}")
+                    except DeviceError:
+                        for rest in self.shapes[self.shapes.index(shape) :]:
+                            emit("skip", shape=shape_text(rest), reason=LOST)
+                        raise DeviceError(LOST) from None
+        finally:
+            device.release()
+
+    def _compile(self, device: Device, emit: Emit) -> None:
+        if device.card.kind != "gpu":
+            return
+        needed = {}
+        for variant in self.variants:
+            for keys in (with_defaults(self.problem, shape) for shape in self.shapes):
+                if variant.kernels and not why_skipped(variant, keys, device):
+                    for kernel in calls.call(variant.kernels, variant.part("kernels"), keys):
+                        needed[variant.name, kernel] = kernel
+        try:
+            cast("Gpu", device).load(list(needed.values()), self.options.progress)
+        except Exception:  # Each kernel is tried again at its gate, which blames the right variant.
+            device.synchronize()
+        for name, kernel in needed:
+            if artifact := kernel.artifacts.get(device.card.arch):
+                facts = dataclasses.asdict(artifact)
+                sizes = {f"{part}_bytes": len(facts.pop(part)) for part in ("ptx", "cubin")}
+                del facts["entry"]
+                emit(
+                    "artifact",
+                    variant=name,
+                    kernel=kernel.name,
+                    load_s=kernel.load_s,
+                    **facts,
+                    **sizes,
+                )
+
+    def _measure_shape(
+        self,
+        device: Device,
+        shape: Shape,
+        case: Case | None,
+        emit: Emit,
+        ready: Callable[[], None] = lambda: None,
+    ) -> None:
+        case = case or Case(self.problem, shape, self.options.seed)
+        other = case.another_draw()
+        own = {v.name: case.cost(v.bytes, v.part("bytes")) for v in self.variants if v.bytes}
+        _ = case.outputs, other.outputs  # A fault in the reference is no variant's.
+        emit("case", bytes=case.bytes, flops=case.flops, probe_bytes=own)
+        gate = Gate(Staged(device, case), Staged(device, other))
+        entrants = []
+        for variant in self.variants:
+            if reason := why_skipped(variant, case.keys, device):
+                emit("skip", variant=variant.name, reason=reason)
+                continue
+            ready()
+            if self.options.isolate and (failure := self._try_apart(variant, shape)):
+                emit("gate", **{**failure, "variant": variant.name, "status": "failed"})
+            elif entrant := _admit(gate, variant, emit):
+                entrants.append(entrant)
+        touched = min([case.bytes, *own.values()])
+        Timing(device, entrants, touched, self.options, emit).run()
+
+    def _try_apart(self, variant: Variant, shape: Shape) -> dict[str, Any] | None:
+        brief = dataclasses.replace(self.options, isolate=False, rounds=1, warmup=0)
+        alone = Sweep(self.problem, [variant], [shape], brief)
+        return isolation.trial(isolation.pack(alone._failure, variant.part()), self.options.timeout)
+
+    def _failure(self, ready: Callable[[], None]) -> dict[str, Any] | None:
+        """In the child process: gates the one variant and times it once, in every mode."""
+        failures = []
+
+        def emit(kind: str, /, **fields: Any) -> None:
+            if fields.get("status") == "failed":
+                failures.append(plain(fields))
+
+        device = find_device(self.options.device)
+        if isinstance(device, str):
+            raise DeviceError(device)
+        try:
+            self._measure_shape(device, self.shapes[0], None, emit, ready)
+        except DeviceError as error:
+            failures.append({"reason": str(error)})
+        return failures[0] if failures else None
+
+
+def _admit(gate: Gate, variant: Variant, emit: Emit) -> Entrant | None:
+    failed = functools.partial(emit, "gate", variant=variant.name, status="failed")
+    try:
+        entrant = gate.admit(variant)
+    except UnsupportedError as error:
+        emit("skip", variant=variant.name, reason=str(error))
+    except Fault as fault:
+        failed(reason=str(fault), **fault.figures)
+    except UsageError as error:
+        failed(reason=str(error))
+    except (Exception, SystemExit) as error:
+        failed(reason=f"it raised {describe(error)}{_origin(error)}")
+    else:
+        emit("gate", variant=variant.name, status="ok", **entrant.figures)
+        return entrant
+    gate.device.synchronize()
+    return None
+
+
+def _origin(error: BaseException) -> str:
+    """The deepest line of the user's own code that the exception passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        f for f in frames if "-packages" not in f.filename and not f.filename.startswith(PACKAGE)
+    ]
+    return f" (in {own[-1].name}, line {own[-1].lineno})" if own else ""

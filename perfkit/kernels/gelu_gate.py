@@ -1,0 +1,81 @@
+"""gelu(gate) * up, in the tanh form: gelu(x) = x / 2 * (1 + tanh(A * x + B * x³))."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from perfkit.device import ptx
+from perfkit.device.inline import device_function
+from perfkit.device.kernel import Kernel, Launch, launcher, specialized
+from perfkit.device.ptx import f32
+from perfkit.device.views import View
+from perfkit.harness.problem import Problem
+from perfkit.kernels.parts import elementwise
+from perfkit.kernels.parts.ladder import ladder
+
+A = math.sqrt(2 / math.pi)
+B = 0.044715 * A
+LOG2_E = math.log2(math.e)
+
+
+def reference(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    return gate / 2 * (1 + np.tanh(gate * (A + B * gate * gate))) * up
+
+
+problem = Problem("gelu_gate", elementwise.gate_inputs, reference, flops=lambda n: 9 * n)
+
+
+@device_function
+def precise_gelu(x: float) -> float:
+    return f32(0.5) * x * (f32(1) + f32(math.tanh(x * (f32(A) + f32(B) * x * x))))
+
+
+@device_function
+def fast_gelu(x: float) -> float:
+    """(1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)). The hardware's tanh has only half the digits."""
+    power = x * (f32(-2 * LOG2_E * A) + f32(-2 * LOG2_E * B) * x * x)
+    return x * ptx.reciprocal(f32(1) + ptx.exp2(power))
+
+
+@specialized
+def gelu_gate(
+    fast: bool,
+    pdl: int,
+    width: int,
+    per: int,
+    threads: int,
+    lh: str = "",
+    sh: str = "",
+    full: bool = False,
+) -> Kernel:
+    return elementwise.gate_kernel(
+        fast_gelu if fast else precise_gelu, width, per, threads, pdl, lh, sh, full
+    )
+
+
+@launcher
+def per_element(gate: View, up: View, out: View) -> list[Launch]:
+    """A thread for each element, with the mathematics library's precise functions."""
+    return elementwise.gate_launches(partial(gelu_gate, False, False), gate, up, out, False, 1, 256)
+
+
+@launcher
+def wide_loads(gate: View, up: View, out: View) -> list[Launch]:
+    """Moves 16 bytes at once, which puts four times as many bytes in flight."""
+    return elementwise.gate_launches(partial(gelu_gate, False, False), gate, up, out, True, 1, 256)
+
+
+@launcher
+def tuned(gate: View, up: View, out: View) -> list[Launch]:
+    """Uses the hardware's own exp2 and reciprocal, and sizes its blocks to the work."""
+    return elementwise.gate_launches(partial(gelu_gate, True, False), gate, up, out, True, 1, 256)
+
+
+@launcher
+def tuned_pdl(gate: View, up: View, out: View) -> list[Launch]:
+    """`tuned`, started while the launch before it ends, and prefetching into L2 as it waits."""
+    return elementwise.gate_launches(partial(gelu_gate, True, 2), gate, up, out, True, 1, 256)
+
+
+variants = ladder(elementwise.gate_blanks, per_element, wide_loads, tuned, tuned_pdl)

@@ -1,0 +1,1 @@
+"""What several operations share: checks, chunked access, reductions, and the ladder."""

@@ -1,0 +1,52 @@
+"""Checks of the arrays that a user passes to a kernel."""
+
+import numpy as np
+
+from perfkit.device.views import View
+from perfkit.errors import UsageError
+
+WIDE = 4
+
+
+def _check(name: str, view: View, shape: tuple[int, ...]) -> None:
+    if view.dtype != np.float32:
+        raise UsageError(f"{name} must be float32, not {view.dtype}.")
+    if view.shape != shape:
+        raise UsageError(f"{name} must have the shape {shape}, not {view.shape}.")
+
+
+def dense(shape: tuple[int, ...], **views: View) -> None:
+    for name, view in views.items():
+        _check(name, view, shape)
+        if not view.dense:
+            raise UsageError(f"{name} must be contiguous.")
+
+
+def matrices(**views: View) -> tuple[int, int]:
+    """The rows and columns that they share. Rows may lie apart, but each must be contiguous."""
+    name, first = next(iter(views.items()))
+    if len(first.shape) != 2:
+        raise UsageError(f"{name} must have two dimensions, not the shape {first.shape}.")
+    rows, cols = first.shape
+    for name, view in views.items():
+        _check(name, view, first.shape)
+        if view.size and cols > 1 and view.strides[1] != view.dtype.itemsize:
+            raise UsageError(f"Each row of {name} must be contiguous.")
+        if view.size and rows > 1 and (view.strides[0] < 0 or view.strides[0] % 4):
+            raise UsageError(f"The rows of {name} must follow each other, whole elements apart.")
+    return rows, cols
+
+
+def pitch(matrix: View) -> int:
+    """The elements from the start of one row to the start of the next."""
+    return matrix.strides[0] // 4 if matrix.shape[0] > 1 else 0
+
+
+def width(*views: View) -> int:
+    """4 if every row of these arrays can be taken 16 bytes at a time, and otherwise 1."""
+
+    def aligned(view: View) -> bool:
+        row = view.size if len(view.shape) != 2 else view.shape[1] | pitch(view)
+        return view.address % 16 == 0 and row % WIDE == 0
+
+    return WIDE if all(map(aligned, views)) else 1

@@ -1,0 +1,78 @@
+"""One value from each row: the kernel behind `row_sum` and `row_max`."""
+
+import math
+from typing import Any
+
+from numba import cuda
+
+from perfkit.device import ptx
+from perfkit.device.kernel import Floats, Kernel, Launch, specialized
+from perfkit.device.ptx import f32
+from perfkit.device.views import View, blank
+from perfkit.kernels.parts import operands, rowwise
+from perfkit.kernels.parts.rowwise import Tiling
+
+
+def inputs(rng: Any, rows: int, cols: int) -> dict[str, Any]:
+    return {"x": rng.standard_normal((rows, cols), dtype="float32")}
+
+
+def blanks(rows: int, cols: int) -> dict[str, View]:
+    return {"x": blank(rows, cols), "out": blank(rows)}
+
+
+@specialized
+def row_reduce(operation: str, shape: Tiling, once: bool, pdl: int) -> Kernel:
+    """The lanes walk along their row a span at a time. `once` says that one span covers it."""
+    width, count, span, full = shape.width, shape.per * shape.width, shape.span, shape.full
+    combine, neutral = (rowwise.add, 0.0) if operation == "sum" else (ptx.maximum, -math.inf)
+    place, start, load, _, _ = rowwise.access(shape)
+    wait, reduce = rowwise.after_previous(shape, pdl), rowwise.across_row(operation, shape.lanes)
+
+    def kernel(x: Floats, out: Floats, rows: int, cols: int, pitch: int) -> None:
+        values, slots = cuda.local.array(count, f32), cuda.shared.array(32, f32)
+        row, col, length = place(rows, cols)
+        wait(x, start(row, pitch), col, length)
+        total, at = f32(neutral), col
+        while True:
+            load(values, x, start(row, pitch), at, length, neutral)
+            # One chain of operations for each place in a chunk, so that they can overlap.
+            for i in range(width, count):
+                values[i % width] = combine(values[i % width], values[i])
+            for i in range(1, width):
+                values[0] = combine(values[0], values[i])
+            total = values[0] if once else combine(total, values[0])
+            at += span
+            if once or at >= length:
+                break
+        total = reduce(total, slots)
+        if col == 0 and (full or row < rows):
+            out[row] = total
+
+    return Kernel(kernel, shape.threads, since=80 if operation == "max" else 75, pdl=bool(pdl))
+
+
+def launch(operation: str, x: View, out: View, shape: Tiling, pdl: int = False) -> Launch:
+    rows, cols = x.shape
+    kernel = row_reduce(operation, shape, cols <= shape.span, pdl)
+    return kernel.over(shape.grid(rows), x, out, rows, cols, operands.pitch(x))
+
+
+def checked_width(x: View, out: View) -> int:
+    rows, _ = operands.matrices(x=x)
+    operands.dense((rows,), out=out)
+    return operands.width(x)
+
+
+def block_per_row(operation: str, x: View, out: View) -> Launch:
+    checked_width(x, out)
+    return launch(operation, x, out, Tiling(256, 1, 1))
+
+
+def wide_loads(operation: str, x: View, out: View) -> Launch:
+    return launch(operation, x, out, Tiling(256, 1, checked_width(x, out)))
+
+
+def tuned(operation: str, x: View, out: View, pdl: int) -> Launch:
+    checked_width(x, out)
+    return launch(operation, x, out, rowwise.tiling(4, 8, x), pdl)

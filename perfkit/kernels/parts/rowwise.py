@@ -1,0 +1,180 @@
+"""How threads share the rows of a matrix, and how those of one row pool their values."""
+
+import functools
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from perfkit.device import ptx
+from perfkit.device.inline import device_function
+from perfkit.device.kernel import blocks
+from perfkit.device.ptx import f32
+from perfkit.device.views import View
+from perfkit.kernels.parts import operands
+from perfkit.kernels.parts.chunks import chunk_access
+
+WARP = 32
+# Rows of at most a warp's lanes share blocks of this size.
+SHARED_BLOCK = 128
+MOST_LANES = 1024
+
+
+class Tiling(NamedTuple):
+    """`lanes` threads share a row. Each takes `per` chunks of `width` floats at a time.
+
+    Lane l owns chunks l, l + lanes and so on, so a warp's accesses lie side by side. `full` says
+    that the rows are exactly one span long and lie back to back, so that nothing needs a guard.
+    """
+
+    lanes: int
+    per: int
+    width: int
+    full: bool = False
+    lh: str = ""
+    sh: str = ""
+    block: int = SHARED_BLOCK
+
+    def __str__(self) -> str:
+        return f"{self.lanes} lanes of {self.per} x {self.width}" + ", full" * self.full
+
+    @property
+    def threads(self) -> int:
+        return self.lanes if self.lanes > WARP else self.block
+
+    @property
+    def span(self) -> int:
+        """The columns that the lanes take at a time."""
+        return self.lanes * self.per * self.width
+
+    def grid(self, rows: int) -> int:
+        return blocks(rows, self.threads // self.lanes)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def tiling(per: int, most: int, *views: View) -> Tiling:
+    """Enough lanes to hold a row at about `per` chunks each, and at `most` chunks each if not."""
+    (rows, cols), width = views[0].shape, operands.width(*views)
+    chunks = blocks(cols, width)
+    lanes = min(max(power_of_two(blocks(chunks, per)), min(power_of_two(chunks), WARP)), MOST_LANES)
+    found = Tiling(lanes, min(max(blocks(chunks, lanes), 1), most), width)
+    whole_blocks = rows % (found.threads // lanes) == 0
+    return found._replace(full=cols == found.span and whole_blocks and all(v.dense for v in views))
+
+
+class Access(NamedTuple):
+    """Device functions for one tiling. `first` is where a row starts, and `col` a lane's column.
+
+    place(rows, cols): this thread's row, its first column, and the row's length. That is 0 for a
+        spare thread, which must stay because every lane of a warp takes part in its shuffles.
+    start(row, pitch): the index of the row's first element.
+    load(values, x, first, col, length, fill), store(out, first, col, length, values): a lane's
+        part of a span.
+    prefetch(x, first, col, length): starts that part on its way into L2.
+    """
+
+    place: Any
+    start: Any
+    load: Any
+    store: Any
+    prefetch: Any
+
+
+@functools.cache
+def access(shape: Tiling) -> Access:
+    lanes, per, width, full = shape[:4]
+    shift, rows_per_block = lanes.bit_length() - 1, shape.threads // lanes
+    step, span = lanes * width, shape.span
+    load_chunk, store_chunk = chunk_access(width, shape.lh, shape.sh)
+
+    @device_function
+    def place(rows: int, cols: int) -> tuple[int, int, int]:
+        if rows_per_block == 1:
+            return ptx.block(), ptx.thread() * width, cols
+        row = ptx.block() * rows_per_block + (ptx.thread() >> shift)
+        return row, (ptx.thread() & (lanes - 1)) * width, cols if full or row < rows else 0
+
+    @device_function
+    def start(row: int, pitch: int) -> int:
+        return row * (span if full else pitch)
+
+    @device_function
+    def load(values: Any, x: Any, first: int, col: int, length: int, fill: float) -> None:
+        for j in range(per):
+            at = col + j * step
+            load_chunk(values, j * width, x, first + at, full or at < length, fill)
+
+    @device_function
+    def store(out: Any, first: int, col: int, length: int, values: Any) -> None:
+        for j in range(per):
+            if full or col + j * step < length:
+                store_chunk(out, first + col + j * step, values, j * width)
+
+    @device_function
+    def prefetch(x: Any, first: int, col: int, length: int) -> None:
+        for j in range(per):
+            if full or col + j * step < length:
+                ptx.prefetch(x, first + col + j * step)
+
+    return Access(place, start, load, store, prefetch)
+
+
+@device_function
+def add(a: float, b: float) -> float:
+    return a + b
+
+
+@functools.cache
+def within_warp(operation: str, lanes: int) -> Any:
+    """The "sum" or "max" over each aligned group of `lanes` in a warp, given to all of them."""
+    steps = min(lanes, WARP).bit_length() - 1
+    combine = add if operation == "sum" else ptx.maximum
+
+    @device_function
+    def butterfly(value: float) -> float:
+        for step in range(steps):
+            value = combine(value, ptx.shuffle_xor(value, 1 << step))
+        return value
+
+    return ptx.warp_maximum if operation == "max" and lanes >= WARP else butterfly
+
+
+@functools.cache
+def across_row(operation: str, lanes: int) -> Any:
+    """The "sum" or "max" over a row's lanes, given to all of them.
+
+    `slots` is 32 floats of shared memory, which nothing else in the kernel may use.
+    """
+    warps = max(lanes // WARP, 1)
+    first = within_warp(operation, lanes)
+    second = within_warp(operation, WARP if operation == "max" else warps)
+
+    @device_function
+    def reduce(value: float, slots: Any) -> float:
+        total = first(f32(value))
+        if warps > 1:
+            if ptx.thread() & 31 == 0:
+                slots[ptx.thread() >> 5] = total
+            cuda.syncthreads()  # Every warp's value is in place before any is read.
+            total = second(slots[ptx.thread() & (warps - 1)])
+        return total
+
+    return reduce
+
+
+@functools.cache
+def after_previous(shape: Tiling, pdl: int) -> Any:
+    """Under PDL, waits for the launch before, with this lane's first chunks on their way."""
+    prefetch, threads = access(shape).prefetch, shape.threads
+
+    @device_function
+    def wait(x: Any, first: int, col: int, length: int) -> None:
+        if pdl:
+            ptx.let_next_start()
+            if pdl == 2 or (pdl == 3 and ptx.block() < 132 * 2048 // threads):
+                prefetch(x, first, col, length)
+            ptx.wait_for_previous()
+
+    return wait

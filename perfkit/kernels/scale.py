@@ -1,0 +1,93 @@
+"""x times a number. One kernel, launched in two ways, shows what a launch costs."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from perfkit.device.kernel import Floats, Kernel, Launch, blocks, launcher, specialized
+from perfkit.device.ptx import f32
+from perfkit.device.views import View, blank, view_of
+from perfkit.harness.problem import Problem
+from perfkit.harness.tolerance import Tolerance
+from perfkit.harness.variant import Variant
+from perfkit.kernels.parts import operands
+from perfkit.kernels.parts.chunks import chunk_access
+from perfkit.kernels.parts.ladder import rung
+
+THREADS = 256
+
+
+def inputs(rng: np.random.Generator, n: int) -> dict[str, Any]:
+    return {"x": rng.random(n, dtype=np.float32), "factor": np.float32(1.7)}
+
+
+def reference(x: np.ndarray, factor: float) -> np.ndarray:
+    return x * factor
+
+
+problem = Problem("scale", inputs, reference, flops=lambda n: n, tolerance=Tolerance())
+
+
+@specialized
+def scale(width: int) -> Kernel:
+    """A thread owns one chunk. The thread whose chunk is cut short takes it float by float."""
+    load, store = chunk_access(width)
+
+    def kernel(x: Floats, out: Floats, factor: float, n: int) -> None:
+        values = cuda.local.array(width, f32)
+        first = (cuda.blockIdx.x * THREADS + cuda.threadIdx.x) * width
+        if first + width <= n:
+            load(values, 0, x, first, True, 0)
+            for i in range(width):
+                values[i] *= factor
+            store(out, first, values, 0)
+        else:
+            for at in range(first, n):
+                out[at] = x[at] * factor
+
+    return Kernel(kernel, THREADS)
+
+
+@launcher
+def prebound(x: View, out: View, factor: float) -> Launch:
+    """The same kernel with its arguments packed once, so a launch is one call to the driver."""
+    operands.dense(x.shape, x=x, out=out)
+    width = operands.WIDE if (x.address | out.address) % 16 == 0 else 1
+    return scale(width).over(blocks(x.size, THREADS * width), x, out, factor, x.size)
+
+
+_dispatchers: dict[Kernel, Any] = {}
+
+
+def bind_dispatcher(x: Any, out: Any, factor: float, stream: Any = 0) -> Any:
+    """All but Numba's own part of a launch is done here, untimed, so that only that is compared."""
+    (launch,) = prebound.launches(x=x, out=out, factor=factor)
+    if launch.kernel not in _dispatchers:
+        _dispatchers[launch.kernel] = cuda.jit(launch.kernel.fn)
+    kernel, grid, n = _dispatchers[launch.kernel], launch.grid[0], view_of(x).size
+    if n == 0:
+        return lambda: None
+    if len(x.shape) != 1:
+        x, out = x.reshape(n), out.reshape(n)
+    with warnings.catch_warnings(action="ignore"):  # A small grid is the point here.
+        kernel[grid, THREADS, stream]
+    single = np.float32(factor)
+    return lambda: kernel[grid, THREADS, stream](x, out, single, n)
+
+
+def dispatcher(x: Any, out: Any, factor: float, stream: Any = 0) -> None:
+    """Numba's own launch, kernel[grid, block](...), which types and packs arguments each time."""
+    bind_dispatcher(x, out, factor, stream)()
+
+
+vars(dispatcher)["bind"] = bind_dispatcher
+
+
+def blanks(n: int) -> dict[str, Any]:
+    return {"x": blank(n), "out": blank(n), "factor": 1.0}
+
+
+_prebound = rung(prebound, blanks)
+variants = [Variant(dispatcher, supports=_prebound.supports), _prebound]

@@ -1,0 +1,190 @@
+"""The softmax of each row of a matrix."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from perfkit.device import ptx
+from perfkit.device.inline import device_function
+from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
+from perfkit.device.ptx import f32
+from perfkit.device.views import View, blank
+from perfkit.harness.problem import Problem
+from perfkit.kernels.parts import operands, rowwise
+from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.parts.rowwise import Tiling
+
+LOG2_E = math.log2(math.e)
+# Stands in for a maximum of -inf, so that a masked part of a row gives exp(-inf) = 0 and not NaN.
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def inputs(rng: np.random.Generator, rows: int, cols: int) -> dict[str, np.ndarray]:
+    return {"x": rng.standard_normal((rows, cols), dtype=np.float32)}
+
+
+def reference(x: np.ndarray) -> np.ndarray:
+    powers = np.exp(x - x.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)
+
+
+# Nothing cancels in a softmax, so every output, however small, is held to a relative error.
+problem = Problem(
+    "softmax", inputs, reference, flops=lambda rows, cols: 5 * rows * cols, magnitude=lambda: 0
+)
+
+
+@specialized
+def three_passes(threads: int) -> Kernel:
+    """A block owns a row, and thread t its columns t, t + threads and so on."""
+    row_max, row_sum = rowwise.across_row("max", threads), rowwise.across_row("sum", threads)
+
+    def kernel(x: Floats, out: Floats, rows: int, cols: int, x_pitch: int, out_pitch: int) -> None:
+        maxima, sums = cuda.shared.array(32, f32), cuda.shared.array(32, f32)
+        source, target = ptx.block() * x_pitch, ptx.block() * out_pitch
+        top, total = f32(LOWEST), f32(0)
+        for col in range(ptx.thread(), cols, threads):
+            top = ptx.maximum(top, x[source + col])
+        top = row_max(top, maxima)
+        for col in range(ptx.thread(), cols, threads):
+            total += ptx.exp(x[source + col] - top)
+        total = row_sum(total, sums)
+        for col in range(ptx.thread(), cols, threads):
+            out[target + col] = ptx.exp(x[source + col] - top) / total
+
+    return Kernel(kernel, threads, since=80)
+
+
+@device_function
+def fast_exp(x: float) -> float:
+    return ptx.exp2(x * f32(LOG2_E))
+
+
+def row_scale(lanes: int) -> Any:
+    """Joins the warps' sums, each taken against its own maximum, behind a single barrier.
+
+    Gives what exp(x - top) is to be multiplied by. `slots` is 64 floats of shared memory.
+    """
+    warps = max(lanes // 32, 1)
+    warp_sum, sum_of_warps = rowwise.within_warp("sum", lanes), rowwise.within_warp("sum", warps)
+
+    @device_function
+    def scale(top: float, total: float, slots: Any) -> float:
+        whole = warp_sum(total)
+        if warps == 1:
+            return ptx.reciprocal(whole)
+        if ptx.thread() & 31 == 0:
+            slots[ptx.thread() >> 5], slots[32 + (ptx.thread() >> 5)] = top, whole
+        cuda.syncthreads()  # Every warp's pair is in place before any is read.
+        other = ptx.thread() & (warps - 1)
+        highest = ptx.warp_maximum(slots[other])
+        whole = sum_of_warps(slots[32 + other] * fast_exp(slots[other] - highest))
+        return fast_exp(top - highest) * ptx.reciprocal(whole)
+
+    return scale
+
+
+@specialized
+def two_passes(shape: Tiling, pdl: int) -> Kernel:
+    """Keeps a running maximum, and rescales the running sum whenever that rises."""
+    count, span = shape.per * shape.width, shape.span
+    place, start, load, store, _ = rowwise.access(shape)
+    wait, join = rowwise.after_previous(shape, pdl), row_scale(shape.lanes)
+    warp_max = rowwise.within_warp("max", shape.lanes)
+
+    def kernel(x: Floats, out: Floats, rows: int, cols: int, x_pitch: int, out_pitch: int) -> None:
+        values, slots = cuda.local.array(count, f32), cuda.shared.array(64, f32)
+        row, col, length = place(rows, cols)
+        wait(x, start(row, x_pitch), col, length)
+        own, total = f32(LOWEST), f32(0)
+        for at in range(col, length, span):
+            load(values, x, start(row, x_pitch), at, length, -math.inf)
+            before, part = own, f32(0)
+            for i in range(count):
+                own = ptx.maximum(own, values[i])
+            for i in range(count):
+                part += fast_exp(values[i] - own)
+            total = total * fast_exp(before - own) + part
+        top = warp_max(own)
+        scale = join(top, total * fast_exp(own - top), slots)
+        for at in range(col, length, span):
+            load(values, x, start(row, x_pitch), at, length, 0)
+            for i in range(count):
+                values[i] = fast_exp(values[i] - top) * scale
+            store(out, start(row, out_pitch), at, length, values)
+
+    return Kernel(kernel, shape.threads, since=80, pdl=bool(pdl))
+
+
+@specialized
+def in_registers(shape: Tiling, pdl: int) -> Kernel:
+    """The lanes hold the whole row, so it may be no longer than their span."""
+    count = shape.per * shape.width
+    place, start, load, store, _ = rowwise.access(shape)
+    wait, join = rowwise.after_previous(shape, pdl), row_scale(shape.lanes)
+    warp_max = rowwise.within_warp("max", shape.lanes)
+
+    def kernel(x: Floats, out: Floats, rows: int, cols: int, x_pitch: int, out_pitch: int) -> None:
+        values, slots = cuda.local.array(count, f32), cuda.shared.array(64, f32)
+        row, col, length = place(rows, cols)
+        wait(x, start(row, x_pitch), col, length)
+        load(values, x, start(row, x_pitch), col, length, -math.inf)
+        top, total = f32(LOWEST), f32(0)
+        for i in range(count):
+            top = ptx.maximum(top, values[i])
+        top = warp_max(top)
+        for i in range(count):
+            values[i] = fast_exp(values[i] - top)
+            total += values[i]
+        scale = join(top, total, slots)
+        for i in range(count):
+            values[i] *= scale
+        store(out, start(row, out_pitch), col, length, values)
+
+    return Kernel(kernel, shape.threads, since=80, pdl=bool(pdl))
+
+
+def launch(kernel: Kernel, grid: int, x: View, out: View) -> Launch:
+    return kernel.over(grid, x, out, *x.shape, operands.pitch(x), operands.pitch(out))
+
+
+def fitted(x: View, out: View, pdl: int) -> Launch:
+    rows, cols = operands.matrices(x=x, out=out)
+    shape = rowwise.tiling(4, 8, x, out)
+    kernel = in_registers if cols <= shape.span else two_passes
+    return launch(kernel(shape, pdl), shape.grid(rows), x, out)
+
+
+@launcher
+def three_pass(x: View, out: View) -> Launch:
+    """A block reads its row three times: for the maximum, for the sum, and to write the result."""
+    rows, _ = operands.matrices(x=x, out=out)
+    return launch(three_passes(256), rows, x, out)
+
+
+@launcher
+def online(x: View, out: View) -> Launch:
+    """Finds the maximum and the sum in one pass, 16 bytes at a time: one read fewer."""
+    rows, _ = operands.matrices(x=x, out=out)
+    return launch(two_passes(Tiling(256, 1, operands.width(x, out)), False), rows, x, out)
+
+
+@launcher
+def tuned(x: View, out: View) -> Launch:
+    """Keeps the row in registers: one read, one exp an element, and one barrier."""
+    return fitted(x, out, pdl=False)
+
+
+@launcher
+def tuned_pdl(x: View, out: View) -> Launch:
+    """`tuned`, started while the launch before it ends, and prefetching into L2 as it waits."""
+    return fitted(x, out, pdl=2)
+
+
+def blanks(rows: int, cols: int) -> dict[str, View]:
+    return {"x": blank(rows, cols), "out": blank(rows, cols)}
+
+
+variants = ladder(blanks, three_pass, online, tuned, tuned_pdl)

@@ -1,0 +1,1 @@
+"""Other libraries as variants. A library is imported only when its variant runs."""

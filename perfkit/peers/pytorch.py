@@ -1,0 +1,46 @@
+"""The built-in problems as a PyTorch user would write them."""
+
+from typing import Any
+
+from perfkit.harness.variant import Variant
+from perfkit.peers.compiled import torch_compile
+
+
+def rms_norm(x: Any, weight: Any, eps: float) -> Any:
+    import torch
+
+    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def silu_gate(gate: Any, up: Any) -> Any:
+    import torch
+
+    return torch.nn.functional.silu(gate) * up
+
+
+def gelu_gate(gate: Any, up: Any) -> Any:
+    import torch
+
+    return torch.nn.functional.gelu(gate, approximate="tanh") * up
+
+
+def softmax(x: Any) -> Any:
+    return x.softmax(dim=1)
+
+
+def row_sum(x: Any) -> Any:
+    return x.sum(dim=1)
+
+
+def row_max(x: Any) -> Any:
+    return x.amax(dim=1)
+
+
+FUNCTIONS = {fn.__name__: fn for fn in (rms_norm, silu_gate, gelu_gate, softmax, row_sum, row_max)}
+
+
+def peers(problem: str) -> list[Variant]:
+    if problem not in FUNCTIONS:
+        return []
+    fn, about = FUNCTIONS[problem], "PyTorch's own operators, eagerly."
+    return [Variant(fn, name="torch", arrays="torch", role="peer", about=about), torch_compile(fn)]

@@ -1,0 +1,88 @@
+"""Runs a notebook through papermill, in a kernel of this very interpreter."""
+
+import json
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from nbclient.exceptions import CellTimeoutError, DeadKernelError
+
+from perfkit.harness.study import Orders
+from perfkit.project.notebooks import Notebook
+from perfkit.runs.recordings import CHECKOUT
+
+KERNEL = "perfkit"
+# A cell is stopped after this many times its notebook's budget: slower cards need room.
+TIME_LIMIT_FACTOR = 20
+
+
+class NotebookFailed(Exception):
+    """Says which cell failed, and how."""
+
+
+def execute(notebook: Notebook, parameters: Mapping[str, Any], orders: Orders) -> Any:
+    """The notebook with its outputs. Its progress shows in the terminal."""
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(prefix="perfkit-") as name, _own_kernel(Path(name), orders):
+        source = Path(name) / "notebook.ipynb"  # papermill reads braces in a path as a template.
+        nbformat.write(notebook.content(), source)
+        try:
+            return papermill.execute_notebook(
+                source,
+                None,
+                dict(parameters),
+                kernel_name=KERNEL,
+                language="python",
+                cwd=notebook.path.parent,
+                progress_bar=False,
+                request_save_on_cell_execute=False,
+                stderr_file=sys.stderr,
+                execution_timeout=int(TIME_LIMIT_FACTOR * notebook.budget_s),
+                extra_arguments=["--HistoryManager.enabled=False", "--log-level=ERROR"],
+            )
+        except papermill.PapermillExecutionError as error:
+            cell = "\n".join(f"    {line}" for line in error.source.splitlines()[:8])
+            last = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(error.traceback[-2:])).strip()
+            raise NotebookFailed(f"cell {error.exec_count} failed:\n{cell}\n{last}") from None
+        except CellTimeoutError:
+            raise NotebookFailed("a cell passed its time limit") from None
+        except DeadKernelError:
+            raise NotebookFailed("its process died") from None
+
+
+def child_environment(orders: Orders) -> dict[str, str]:
+    """A child starts in another folder, and must find this perfkit even if it is not installed."""
+    paths = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
+    paths += [] if "-packages" in CHECKOUT.name else [str(CHECKOUT)]
+    return {"PYTHONPATH": os.pathsep.join(paths), **orders.as_environment()}
+
+
+@contextmanager
+def _own_kernel(folder: Path, orders: Orders) -> Iterator[None]:
+    """The user's `python3` kernel may belong to another environment, so this one is made anew."""
+    spec = {
+        "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "display_name": KERNEL,
+        "language": "python",
+        # Jupyter reads a dollar sign in these values as the start of a variable.
+        "env": {name: text.replace("$", "$$") for name, text in child_environment(orders).items()},
+    }
+    (folder / "kernels" / KERNEL).mkdir(parents=True)
+    (folder / "kernels" / KERNEL / "kernel.json").write_text(json.dumps(spec), "utf-8")
+    before = os.environ.get("JUPYTER_PATH")
+    os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [str(folder), before]))
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["JUPYTER_PATH"]
+        else:
+            os.environ["JUPYTER_PATH"] = before

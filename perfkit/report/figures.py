@@ -1,0 +1,115 @@
+"""What all figures share: their look, their titles, and one colour for each variant."""
+
+import base64
+import html
+import io
+import itertools
+import math
+import textwrap
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import matplotlib.figure
+import matplotlib.ticker
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+if TYPE_CHECKING:
+    from perfkit.runs.run import Run
+
+WIDTH_INCHES = 9
+DPI = 120
+GREY, INK = "#8a8a8a", "#333333"
+# Okabe and Ito's colours and then Tol's, which readers with colour blindness can tell apart.
+COLOURS = ["#56b4e9", "#0072b2", "#009e73", "#e69f00", "#d55e00", "#cc79a7", "#332288", "#999933"]
+MARKERS = "osD^vP"
+
+
+class Figure(matplotlib.figure.Figure):
+    """Displays itself, with a description for readers who cannot see it."""
+
+    description = ""
+
+    def _repr_html_(self) -> str:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=DPI, metadata={"Software": None})
+        source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+        return f'<img style="max-width:100%" alt="{html.escape(self.description)}" src="{source}">'
+
+
+def literal(text: str) -> str:
+    """Text that matplotlib will not read as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def figure(
+    run: "Run", title: str, mode: str, panels: int = 1, height: float = 3.4, columns: int = 2
+) -> tuple[Figure, list[Axes]]:
+    """A figure whose title names the card and the mode, and its panels, each `height` inches."""
+    columns = min(columns, max(panels, 1))
+    rows = math.ceil(max(panels, 1) / columns)
+    made = Figure(figsize=(WIDTH_INCHES, rows * height + 0.9), layout="constrained")
+    made.description = f"{title} · {run.card}" + (f", {mode}" if mode else "")
+    heading = "\n".join(textwrap.wrap(made.description, 100))
+    made.suptitle(literal(heading), x=0.01, ha="left", fontsize=11, fontweight="bold", color=INK)
+    axes = [made.add_subplot(rows, columns, at + 1) for at in range(max(panels, 1))]
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.tick_params(labelsize=8.5, colors=INK)
+        panel.grid(color="#e6e6e6", linewidth=0.7)
+        panel.set_axisbelow(True)
+    return made, axes
+
+
+def empty(run: "Run", title: str, mode: str, why: str) -> Figure:
+    made, (panel,) = figure(run, title, mode, height=0.3)
+    panel.axis("off")
+    panel.text(0, 0.5, why, color=GREY)
+    made.description += f": {why}"
+    return made
+
+
+def styles(run: "Run") -> dict[str, dict[str, Any]]:
+    """Each variant's colour and marker. One that is only ever a baseline is grey."""
+    entries = run._whole._entries
+    others = dict.fromkeys(name for entry in entries for name in list(entry.variants)[1:])
+    found = {entry.baseline: {"color": GREY, "marker": "o"} for entry in entries}
+    looks = itertools.cycle(itertools.product(MARKERS, COLOURS))
+    return found | {
+        name: dict(zip(("marker", "color"), next(looks), strict=True)) for name in others
+    }
+
+
+def legend(made: Figure, looks: Iterable[tuple[str, dict[str, Any]]]) -> None:
+    """Below the panels. Labels are set afterwards, as matplotlib drops any that start with `_`."""
+    pairs = list(looks)
+    handles = [Line2D([], [], **{"linestyle": "", **look}) for _, look in pairs]
+    longest = max((len(label) for label, _ in pairs), default=1)
+    columns = max(min(len(pairs), 115 // (longest + 6)), 1)
+    box = made.legend(
+        handles,
+        ["-"] * len(pairs),
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        fontsize=9,
+    )
+    for text, (label, _) in zip(box.get_texts(), pairs, strict=True):
+        text.set_text(literal(label))
+
+
+def log_axis(panel: Axes, which: str, suffix: str = "") -> None:
+    """A logarithmic axis with plain numbers. Call it once the data are drawn."""
+    axis = panel.xaxis if which == "x" else panel.yaxis
+    (panel.set_xscale if which == "x" else panel.set_yscale)("log")
+    panel.autoscale_view()
+    low, high = axis.get_view_interval()
+    spread = high / low
+    if spread < 2.2:
+        axis.set_major_locator(matplotlib.ticker.MaxNLocator(5))
+    else:
+        steps = (1, 1.5, 2, 3, 5, 7) if spread < 12 else (1, 2, 5) if spread < 400 else (1,)
+        axis.set_major_locator(LogLocator(subs=steps))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}{suffix}"))
+    axis.set_minor_formatter(NullFormatter())

@@ -1,0 +1,155 @@
+"""Prose and tables that come out as HTML, Markdown or plain text. Text in them stays text."""
+
+import html
+import math
+import numbers
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+NOTHING = "–"
+MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|$~&#!@]|(?<![^\W_])_|_(?![^\W_])|^[-+=]")
+
+
+@dataclass(frozen=True, repr=False)
+class Block:
+    """Displays itself in a notebook. Blocks add up to a longer one."""
+
+    html: str = ""
+    markdown: str = ""
+    text: str = ""
+
+    def __add__(self, other: "Block") -> "Block":
+        def joined(first: str, second: str) -> str:
+            return "\n\n".join(part for part in (first, second) if part)
+
+        return Block(
+            self.html + other.html,
+            joined(self.markdown, other.markdown),
+            joined(self.text, other.text),
+        )
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        # The class keeps JupyterLab from reading dollar signs as mathematics.
+        return f'<div class="perfkit tex2jax_ignore mathjax_ignore">{self.html}</div>'
+
+
+def number(value: Any, unit: str = "") -> str:
+    """Three significant digits, or a whole number, or a dash where there is no figure."""
+    if value is None or math.isnan(value):
+        return NOTHING
+    if isinstance(value, numbers.Integral) or 99.95 <= abs(value) < 1e15:
+        return f"{value:,.0f}{unit}"
+    return (f"{value:#.3g}" if value else "0") + unit
+
+
+def _line(text: Any) -> str:
+    return " ".join(str(text).split())
+
+
+def _markdown(text: str) -> str:
+    escaped = MARKDOWN_SIGNS.sub(lambda sign: "\\" + sign[0], text)
+    return re.sub(r"^(\d+)([.)] )", r"\1\\\2", escaped)  # It would start a numbered list.
+
+
+def say(text: str, kind: str = "") -> Block:
+    """A paragraph. `kind` may be "answer", "warning" or "note"."""
+    text = _line(text)
+    if kind == "warning":
+        text = f"Warning: {text}"
+    style = f' class="{html.escape(kind)}"' if kind else ""
+    return Block(f"<p{style}>{html.escape(text)}</p>", _markdown(text), text)
+
+
+def bullets(items: Iterable[str]) -> Block:
+    lines = [_line(item) for item in items]
+    if not lines:
+        return Block()
+    return Block(
+        "<ul>" + "".join(f"<li>{html.escape(line)}</li>" for line in lines) + "</ul>",
+        "\n".join(f"- {_markdown(line)}" for line in lines),
+        "\n".join(f"- {line}" for line in lines),
+    )
+
+
+def fold(title: str, inside: Block) -> Block:
+    """A part that the reader opens by clicking on its title."""
+    summary = f"<details><summary>{html.escape(_line(title))}</summary>"
+    return Block(
+        f"{summary}{inside.html}</details>",
+        f"{summary}\n\n{inside.markdown}\n\n</details>",
+        f"{title}\n\n{inside.text}",
+    )
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return number(value) if value is None or isinstance(value, numbers.Real) else _line(value)
+
+
+def table(rows: pd.DataFrame | Iterable[Mapping[str, Any]], group: int = 0) -> Block:
+    """A table. In its first `group` columns, a value that repeats the row above is left out."""
+    frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(list(rows), dtype=object)
+    if frame.empty:
+        return Block()
+    head = [_line(name) for name in frame.columns]
+    cells = [[_cell(value) for value in row] for row in frame.astype(object).to_numpy().tolist()]
+    figure = re.compile(rf"[-+]?[\d,.e+-]+\s?\S{{0,4}}( \(.*\))?|{NOTHING}|")
+    right = [all(figure.fullmatch(row[at]) for row in cells) for at in range(len(head))]
+    body = [
+        [
+            "" if i and at < group and row[: at + 1] == cells[i - 1][: at + 1] else c
+            for at, c in enumerate(row)
+        ]
+        for i, row in enumerate(cells)
+    ]
+
+    def html_row(row: list[str], tag: str) -> str:
+        rule = ' class="first"' if tag == "td" and any(row[:group]) else ""
+        sides = ["right" if is_figure else "left" for is_figure in right]
+        parts = zip(row, sides, strict=True)
+        inner = "".join(f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for c, s in parts)
+        return f"<tr{rule}>{inner}</tr>"
+
+    widths = [max(len(row[at]) for row in [head, *body]) for at in range(len(head))]
+
+    def text_row(row: list[str]) -> str:
+        parts = zip(row, widths, right, strict=True)
+        return "  ".join(c.rjust(w) if r else c.ljust(w) for c, w, r in parts).rstrip()
+
+    rows_html = "".join(html_row(row, "td") for row in body)
+    escaped = [[_markdown(cell) for cell in row] for row in [head, *body]]
+    escaped.insert(1, ["--:" if is_figure else "---" for is_figure in right])
+    return Block(
+        f'<div class="table"><table><thead>{html_row(head, "th")}</thead>'
+        f"<tbody>{rows_html}</tbody></table></div>",
+        "\n".join(f"| {' | '.join(row)} |" for row in escaped),
+        "\n".join(text_row(row) for row in [head, *body]),
+    )
+
+
+def targets(*rows: tuple[str, float, str, float]) -> Block:
+    """A table of (what, measured, "at least" or "at most", goal). NaN counts as not measured."""
+
+    def outcome(measured: float, bound: str, goal: float) -> str:
+        if math.isnan(measured):
+            return "not measured"
+        met = {"at least": measured >= goal, "at most": measured <= goal}[bound]
+        return "met" if met else "MISSED"
+
+    return table(
+        {
+            "target": what,
+            "goal": f"{bound} {goal:g}",
+            "measured": NOTHING if math.isnan(measured) else f"{measured:.4g}",
+            "outcome": outcome(measured, bound, goal),
+        }
+        for what, measured, bound, goal in rows
+    )

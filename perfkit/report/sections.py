@@ -1,0 +1,249 @@
+"""`run.section`: the parts of a report, in the order that a report has them."""
+
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from perfkit.report import verdicts
+from perfkit.report.markup import NOTHING, Block, bullets, fold, number, say, table
+from perfkit.runs.records import GPU_MODES
+
+if TYPE_CHECKING:
+    from perfkit.runs.run import Run
+    from perfkit.runs.versus import Versus
+
+
+def _ratio(row: Any) -> str:
+    if pd.isna(row["speedup"]):
+        return NOTHING
+    if row["verdict"] == "baseline":
+        return "1×"
+    return f"{row['speedup']:.2f}× ({row['speedup_low']:.2f}–{row['speedup_high']:.2f})"
+
+
+def _share(row: Any) -> str:
+    if pd.isna(row["roof_share"]):
+        return NOTHING
+    return f"{row['roof_share']:.0%}" + (" (above the roof!)" if row["above_roof"] else "")
+
+
+def _whole(value: Any) -> int | None:
+    return None if pd.isna(value) else int(value)
+
+
+def versus(found: "Versus") -> Block:
+    rows = (
+        {
+            **{name: row[name] for name in ("problem", "shape", "variant")},
+            "µs": row["median_us"],
+            "against": row["other"],
+            "its µs": row["other_us"],
+            "speedup": _ratio(row),
+            "verdict": row["verdict"],
+        }
+        for row in found.frame.to_dict("records")
+    )
+    return say(f"Speedup: {found}.") + table(rows, group=1)
+
+
+class Sections:
+    """Each method gives a block that displays itself, and has `.markdown` and `.text`."""
+
+    def __init__(self, run: "Run") -> None:
+        self._run, self._frame = run, run.frame
+        self._headlines = run.frame[run.frame["headline"]]
+
+    def summary(self) -> Block:
+        return self.provenance() + self.verdict() + self.table()
+
+    def provenance(self) -> Block:
+        """Where and when it was recorded, and every reason for doubt."""
+        info = self._run.info
+        when = (
+            str(info.get("started", "an unknown date"))
+            .replace("T", " at ")
+            .replace("+00:00", " UTC")
+        )
+        commit = f", commit {info['commit']}" if info.get("commit") else ""
+        where = f"Recorded on {self._run.card}" if info.get("card") else "Nothing was measured"
+        notes = (say(text, "warning") for text in verdicts.warnings(self._run))
+        return sum(notes, say(f"{where}, {when}{commit}.", "note"))
+
+    def verdict(self) -> Block:
+        """For each problem: the fastest variant, its worst shape, and its share of the roof."""
+        problems = self._headlines.groupby("problem", sort=False)
+        return bullets(verdicts.verdict(problem, rows) for problem, rows in problems)
+
+    def table(self, every_mode: bool = False) -> Block:
+        """The headline rows, or all rows, with the reasons for those that have no time."""
+        frame = self._frame if every_mode else self._headlines
+        rows = (
+            {
+                **{name: row[name] for name in ("problem", "shape", "variant")},
+                "mode": row["mode"] + " (held)" * (row["clock"] == "held"),
+                "µs": row["median_us"],
+                "GB/s": row["gb_s"],
+                "of roof": _share(row),
+                "speedup": _ratio(row),
+                "verdict": row["status"]
+                if row["status"] != "ok"
+                else row["verdict"] or _why_none(row),
+            }
+            for row in frame.to_dict("records")
+        )
+        own = self._frame[self._frame["variant"].isin(self._own_tolerances())]
+        notes = dict.fromkeys(own["variant"] + " has a tolerance of its own: " + own["tolerance"])
+        return table(rows, group=2) + bullets([*self._reasons(frame), *notes])
+
+    def _own_tolerances(self) -> set[str]:
+        declared = (each for entry in self._run._entries for each in entry.variants.values())
+        return {each["name"] for each in declared if each["tolerance"]}
+
+    @staticmethod
+    def _reasons(frame: pd.DataFrame) -> list[str]:
+        untimed = frame[frame["status"] != "ok"].groupby(["status", "reason"], sort=False)
+        return [
+            f"{verdicts.listed(verdicts.cases(rows), 2)} {status}: {reason}."
+            for (status, reason), rows in untimed
+        ]
+
+    def variants(self) -> Block:
+        """What each variant's docstring says of it. One that every problem shares is told once."""
+        owners: dict[tuple[str, str], dict[str, None]] = {}
+        for entry in self._run._entries:
+            for name, each in entry.variants.items():
+                notes = ["baseline"] * (name == entry.baseline) + [each["role"]] * (
+                    each["role"] != "kernel"
+                )
+                notes += ["prepared, untimed"] * each["prepared"]
+                label = f"{name} ({', '.join(notes)})" if notes else name
+                owners.setdefault((label, each["about"]), {})[entry.problem] = None
+        everyone = self._frame["problem"].nunique()
+        rows = [
+            {
+                "problem": "all" if 1 < len(users) == everyone else ", ".join(users),
+                "variant": label,
+                "idea": about,
+            }
+            for (label, about), users in owners.items()
+        ]
+        order = [row["problem"] for row in rows if row["problem"] != "all"] + ["all"]
+        return table(sorted(rows, key=lambda row: order.index(row["problem"])), group=1)
+
+    def correctness(self) -> Block:
+        """Each variant's gates, with its worst error over its tolerance."""
+        rows = []
+        for (problem, name), own in self._headlines.groupby(["problem", "variant"], sort=False):
+            counts = own["status"].replace("ok", "passed").value_counts(sort=False)
+            rows.append(
+                {
+                    "problem": problem,
+                    "variant": name,
+                    "shapes": ", ".join(f"{count} {status}" for status, count in counts.items()),
+                    "tolerance": own["tolerance"].iloc[0],
+                    "worst error / tolerance": own["error_ratio"].max(),
+                    "largest error": own["max_error"].max(),
+                }
+            )
+        failed = self._headlines[self._headlines["status"] == "failed"]
+        return table(rows, group=1) + bullets(self._reasons(failed))
+
+    def modes(self) -> Block:
+        """Times in every mode side by side, marked where they lie under the dispatch floor."""
+        timed = self._frame[self._frame["status"] == "ok"]
+        floor = timed[timed["mode"] == "solo"]["median_us"].median()
+        modes = [mode for mode in ("batched", "solo", "warm", "cold") if mode in set(timed["mode"])]
+        rows = []
+        for key, own in timed.groupby(["problem", "shape", "variant"], sort=False):
+            by_mode = own.set_index("mode").reindex(modes)
+            row: dict[str, Any] = dict(zip(("problem", "shape", "variant"), key, strict=True))
+            for mode, us in by_mode["median_us"].items():
+                row[f"{mode} µs"] = number(us, " †" if mode in GPU_MODES and us < floor else "")
+            rows.append(row | {f"{mode} GB/s": rate for mode, rate in by_mode["gb_s"].items()})
+        if pd.isna(floor):
+            return say("The dispatch floor needs the solo mode, which was not timed.") + table(
+                rows, 2
+            )
+        note = (
+            f"The dispatch floor, the median of all solo times here, is {number(floor, ' µs')}. "
+            "A † marks a time on the GPU that lies under it: a host's clock around that kernel "
+            "sees mostly dispatch."
+        )
+        return say(note) + table(rows, group=2)
+
+    def losses(self) -> Block:
+        """Where our kernels are behind the baseline or a peer, and what has no time."""
+        run, rows = self._run, self._headlines
+        behind = rows[(rows["verdict"] == "regressed") & (rows["role"] == "kernel")]
+        items = [
+            f"{row['variant']} is slower than {row['baseline']} "
+            f"at {row['problem']} {row['shape']}: {_ratio(row)}."
+            for row in behind.to_dict("records")
+        ]
+        against = run.versus(run.variants("kernel", pdl=False), run.variants("peer")).frame
+        for row in against[against["verdict"] != "improved"].to_dict("records"):
+            words = "is behind" if row["speedup_high"] < 1 else "is not clearly ahead of"
+            items.append(
+                f"At {row['problem']} {row['shape']}, our best without PDL, {row['variant']}, "
+                f"{words} {row['other']}: {_ratio(row)}, {row['verdict']}."
+            )
+        items += self._reasons(rows[~rows["faulty"]])
+        return (
+            bullets(items)
+            if items
+            else say("No kernel lost to its baseline or a peer, and none went untimed.")
+        )
+
+    def appendix(self) -> Block:
+        """Folded: noise, the full table, registers and spills, the environment and the command."""
+        noise = Block(self._run.plot.noise()._repr_html_())
+        return (
+            fold("Noise", noise)
+            + fold("Every row", self.table(every_mode=True))
+            + fold("Registers and spills", self._registers())
+            + fold("Environment", self.environment())
+        )
+
+    def _registers(self) -> Block:
+        artifacts = self._run.artifacts
+        named = artifacts.drop(columns=["cubin_bytes", "cached"])
+        named.columns = [name.replace("_", " ") for name in named.columns]
+        known = set(zip(artifacts["problem"], artifacts["variant"], strict=True))
+        others = [
+            {"problem": entry.problem, "shape": entry.text, "variant": name}
+            | {fact.replace("_", " "): _whole(value) for fact, value in kernel.items()}
+            for entry in self._run._entries
+            for name, gate in entry.gates.items()
+            if (entry.problem, name) not in known
+            for kernel in gate.get("launched", ())
+        ]
+        found = table(named, group=2)
+        if others:
+            found += say("Kernels that perfkit did not compile, as the driver saw them:") + table(
+                others, 3
+            )
+        return found if found.html else say("No GPU kernel was recorded.")
+
+    def environment(self) -> Block:
+        info, entries = self._run.info, self._run._entries
+        card = info.get("card") or {}
+        facts = {"device": self._run.card}
+        if card:
+            facts["size"] = (
+                f"{card['processors']} processors, {card['cache_bytes'] / 2**20:g} MiB of cache, "
+                f"{card['memory_bytes'] / 2**30:.0f} GiB of memory"
+            )
+            facts["driver"] = card["driver"]
+        if clocks := [mhz for entry in entries if (mhz := entry.conditions.get("sm_mhz"))]:
+            facts["clock"] = f"{min(clocks)} to {max(clocks)} MHz"
+        facts["packages"] = ", ".join(f"{k} {v}" for k, v in info.get("versions", {}).items())
+        roofs = self._run.roofs.iterrows()
+        facts["roofs"] = "; ".join(f"{name} {number(r['value'])} {r['unit']}" for name, r in roofs)
+        for setting in ("rounds", "warmup", "seed"):
+            facts[setting] = ", ".join(dict.fromkeys(str(e.sweep[setting]) for e in entries))
+        facts["command"] = info.get("parameters", {}).get("command", "")
+        return table({"fact": name, "value": value} for name, value in facts.items() if value)
+
+
+def _why_none(row: Any) -> str:
+    return "probe" if row["role"] == "probe" else "no baseline"

@@ -1,0 +1,135 @@
+"""A run's findings in sentences. Every number and word of direction comes from its frame."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from perfkit import stats
+from perfkit.report.markup import number
+from perfkit.runs.records import HEADLINE_MODES
+
+if TYPE_CHECKING:
+    from perfkit.runs.run import Run
+
+ROOFS = {"dram_read": "DRAM", "dram_copy": "DRAM", "l2": "cache", "fp32": "FP32"}
+
+
+def listed(items: list[str], most: int = 4) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+def cases(rows: pd.DataFrame) -> list[str]:
+    return list(dict.fromkeys(rows["variant"] + " at " + rows["problem"] + " " + rows["shape"]))
+
+
+def unexpected(run: "Run") -> list[str]:
+    """The rows that make `perfkit report` exit 1: wrong variants, and faults that passed."""
+    rows = run.frame[run.frame["headline"]]
+    wrong = rows[(rows["status"] == "failed") & ~rows["faulty"]]
+    slipped = rows[(rows["status"] == "ok") & rows["faulty"]]
+    return [f"{case} failed its gate" for case in cases(wrong)] + [
+        f"{case} is an example of a fault, and passed its gate" for case in cases(slipped)
+    ]
+
+
+def warnings(run: "Run") -> Iterator[str]:
+    """Reasons not to take the numbers at their word."""
+    frame = run.frame
+    if not run.complete:
+        yield "this run is incomplete: it was cut off."
+    if found := unexpected(run):
+        yield f"{listed(found)}."
+    if frame["above_roof"].any():
+        yield (
+            f"a rate above the measured roof, for {listed(cases(frame[frame['above_roof']]))}. "
+            "Either the cost model overcounts, or data stayed in a cache, or work is skipped."
+        )
+    if frame["stale"].any():
+        names = listed(list(frame[frame["stale"]]["variant"].unique()))
+        yield f"the code has changed since this was recorded, for {names}."
+    absent = frame[frame["reason"] == "not in the recording"]
+    if len(absent):
+        yield f"the recording lacks {len(absent)} of the rows asked for: {listed(cases(absent))}."
+    throttled = [entry for entry in run._entries if entry.conditions.get("throttled")]
+    if throttled:
+        reasons = sorted({why for entry in throttled for why in entry.conditions["throttled"]})
+        where = listed([f"{entry.problem} {entry.text}" for entry in throttled])
+        yield f"the card was throttled ({', '.join(reasons)}) during {where}."
+    if others := max((entry.conditions.get("others") or 0 for entry in run._entries), default=0):
+        yield f"{others} other process{'es were' if others > 1 else ' was'} using the card."
+
+
+def verdict(problem: str, rows: pd.DataFrame) -> str:
+    """`rows` are one problem's headline rows."""
+    timed = rows[(rows["status"] == "ok") & (rows["role"] != "probe")]
+    parts = list(_ranking(timed, rows)) if len(timed) else ["nothing that can win was timed."]
+    if failed := rows[rows["status"] == "failed"]["variant"].unique().tolist():
+        parts.append(f"Failed the gate, and not timed there: {listed(failed)}.")
+    skipped = rows[rows["status"] == "skipped"]
+    for reason, own in list(skipped.groupby("reason", sort=False))[:3]:
+        parts.append(f"Skipped {listed(own['variant'].unique().tolist())}: {reason}.")
+    return f"{problem}: {' '.join(parts)}"
+
+
+def _ranking(timed: pd.DataFrame, rows: pd.DataFrame) -> Iterator[str]:
+    baseline = timed["baseline"].iloc[0]
+    mode = next(mode for mode in HEADLINE_MODES if mode in set(timed["mode"]))
+    rivals = timed[(timed["variant"] != timed["baseline"]) & timed["speedup"].notna()]
+    # A variant that is wrong at one shape wins at none.
+    rivals = rivals[~rivals["variant"].isin(rows[rows["status"] == "failed"]["variant"])]
+    here = rivals[rivals["mode"] == mode]
+    best = _best(here[~here["pdl"]])
+    if best is not None and (best["verdict"] == "improved").any() and _mean(best) > 1:
+        yield f"{best['variant'].iloc[0]} is fastest, at {_figures(best)}."
+        yield from _limit(best)
+    else:
+        own = timed[timed["variant"] == baseline]
+        if best is not None:
+            closest = f"{best['variant'].iloc[0]}, at {_figures(best)}"
+            yield f"no variant is shown to beat {baseline} overall. The closest is {closest}."
+        elif own.empty:
+            yield f"the baseline, {baseline}, has no time, so there are no speedups."
+        else:
+            times = listed([number(us, " µs") for us in own["median_us"]])
+            yield f"{baseline} takes {times} ({mode})."
+        yield from _limit(own)
+    if (overlapped := _best(here[here["pdl"]])) is not None:
+        yield f"With PDL, {overlapped['variant'].iloc[0]} is at {_mean(overlapped):.2f}×."
+    for (name, other), own in rivals[rivals["mode"] != mode].groupby(
+        ["variant", "mode"], sort=False
+    ):
+        yield f"{name} could be timed only in {other}: {_figures(own)}."
+
+
+def _mean(rows: pd.DataFrame) -> float:
+    return stats.geometric_mean(rows["speedup"].tolist())
+
+
+def _best(rows: pd.DataFrame) -> pd.DataFrame | None:
+    """The rows of the fastest variant, among those that serve the most shapes."""
+    groups = [own for _, own in rows.groupby("variant", sort=False)]
+    return max(groups, key=lambda own: (len(own), _mean(own)), default=None)
+
+
+def _figures(own: pd.DataFrame) -> str:
+    worst = own.loc[own["speedup"].idxmin()]
+    against = f"{_mean(own):.2f}× the speed of {worst['baseline']}"
+    interval = f"{worst['speedup_low']:.2f} to {worst['speedup_high']:.2f}, {worst['verdict']}"
+    if len(own) == 1:
+        return f"{against} ({worst['shape']}, {worst['mode']}; {interval})"
+    return (
+        f"{against} (geometric mean of {len(own)} shapes, {worst['mode']}); "
+        f"its worst shape is {worst['shape']}, at {worst['speedup']:.2f}× ({interval})"
+    )
+
+
+def _limit(own: pd.DataFrame) -> Iterator[str]:
+    rated = own.dropna(subset=["roof_share"])
+    if len(rated):
+        row = rated.loc[rated["bytes"].idxmax()]
+        roof = ROOFS.get(row["roof"], row["roof"])
+        flag = ", which is suspect" if row["above_roof"] else ""
+        share = f"{row['roof_share']:.0%} of the {roof} roof"
+        yield f"{row['variant']} reaches {share} at {row['shape']}{flag}."

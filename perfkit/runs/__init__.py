@@ -1,0 +1,1 @@
+"""The Run, its file format and its frame. Nothing here needs CUDA."""

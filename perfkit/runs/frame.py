@@ -1,0 +1,131 @@
+"""A run's tables: its roofs, its rows and its raw samples."""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from perfkit import stats
+from perfkit.runs.entries import Entry
+from perfkit.runs.records import HOST_MODES, Record
+
+KEY = ["problem", "shape", "variant", "mode"]
+TEXTS = ["role", "status", "reason", "verdict", "baseline", "clock", "roof", "tolerance"]
+FLAGS = ["pdl", "faulty", "headline", "above_roof", "stale"]
+NUMBERS = [
+    *("median_us", "ci_low_us", "ci_high_us", "min_us", "mean_us", "p95_us", "max_us"),
+    *("bytes", "flops", "gb_s", "gflop_s", "floor_us", "roof_share"),
+    *("speedup", "speedup_low", "speedup_high", "samples", "launches", "copies"),
+    *("error_ratio", "max_error", "differing"),
+]
+SAMPLE_COLUMNS = [*KEY, "clock", "block", "round", "us"]
+BANDWIDTHS = ("dram_read", "dram_copy", "l2")
+# A roof is a measurement too, so a rate must pass it by this much to be flagged.
+ROOF_MARGIN = 1.02
+
+
+def roofs_frame(records: Iterable[Record]) -> pd.DataFrame:
+    """Rates in GB/s or GFLOP/s, and empty launches in µs, by name."""
+    rows = {}
+    for record in records:
+        if record.get("record") == "roof":
+            name, us = record["name"], statistics.median(record["us"])
+            unit = "GB/s" if name in BANDWIDTHS else "GFLOP/s"
+            rows[name] = (record["work"] / us / 1e3, unit) if record["work"] else (us, "µs")
+    return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="roof"), ["value", "unit"])
+
+
+def rows_frame(
+    entries: Iterable[Entry], roofs: Mapping[str, float], cache_bytes: int
+) -> pd.DataFrame:
+    """Where sweeps overlap, the later row stands."""
+    rows = {}
+    for entry in entries:
+        for variant in entry.variants:
+            for mode in entry.modes:
+                row = _row(entry, variant, mode)
+                if row["status"] == "ok":
+                    row |= _against_roofs(row, entry.sweep["unit"], roofs, cache_bytes)
+                rows[entry.problem, entry.text, variant, mode] = row
+    frame = pd.DataFrame(list(rows.values()), columns=[*KEY, *TEXTS, *FLAGS, *NUMBERS])
+    for name in TEXTS:
+        frame[name] = frame[name].astype(object).where(frame[name].notna(), "").astype(str)
+    frame[FLAGS] = frame[FLAGS].eq(True)
+    return frame.astype(dict.fromkeys(NUMBERS, float))
+
+
+def _row(entry: Entry, variant: str, mode: str) -> dict[str, Any]:
+    declared, gate = entry.variants[variant], entry.gates.get(variant, {})
+    status, reason = entry.status(variant, mode)
+    own_bytes = entry.cost.get("probe_bytes", {}).get(variant)
+    probe = declared["role"] == "probe"
+    row: dict[str, Any] = {
+        "problem": entry.problem,
+        "shape": entry.text,
+        "variant": variant,
+        "mode": mode,
+        **{name: declared.get(name) for name in ("role", "pdl", "faulty", "stale")},
+        **{name: gate.get(name) for name in ("error_ratio", "max_error", "differing")},
+        "status": status,
+        "reason": reason,
+        "baseline": entry.baseline,
+        "headline": mode == entry.headline_mode(variant),
+        "tolerance": "guards only" if probe else declared["tolerance"] or entry.sweep["tolerance"],
+        "bytes": entry.cost.get("bytes") if own_bytes is None else own_bytes,
+        "flops": None if probe else entry.cost.get("flops"),
+    }
+    if not (timed := entry.timed(variant, mode)):
+        return row
+    blocks = list(timed.blocks.values())
+    row |= stats.summary(blocks, entry.seed)
+    row |= {"clock": timed.clock, "launches": timed.launches, "copies": timed.copies}
+    row["samples"] = sum(map(len, blocks))
+    for count, rate in (("bytes", "gb_s"), ("flops", "gflop_s")):
+        row[rate] = None if row[count] is None else row[count] / row["median_us"] / 1e3
+    if variant == entry.baseline:
+        row |= {"speedup": 1, "speedup_low": 1, "speedup_high": 1, "verdict": "baseline"}
+    elif ratio := entry.ratio(variant, entry.baseline, mode):
+        row |= {"speedup": ratio.speedup, "speedup_low": ratio.low, "speedup_high": ratio.high}
+        row["verdict"] = "" if probe else ratio.verdict
+    return row
+
+
+def _against_roofs(
+    row: Mapping[str, Any], unit: str, roofs: Mapping[str, float], cache_bytes: int
+) -> dict[str, Any]:
+    nbytes, mode = row["bytes"] or 0, row["mode"]
+    # Every mode but `cold` launches again and again on the same buffers.
+    cached = mode != "cold" and nbytes <= cache_bytes
+    drams = [name for name in ("dram_read", "dram_copy") if name in roofs]
+    memory = "l2" if cached else max(drams, key=roofs.__getitem__, default="")
+    amounts = {memory: nbytes, unit: row["flops"] or 0}
+    times = {name: amount / roofs[name] / 1e3 for name, amount in amounts.items() if name in roofs}
+    if not times:
+        return {}
+    roof = max(times, key=times.__getitem__)
+    launch = mode if mode in HOST_MODES else "pdl" if row["pdl"] else "graph"
+    share = times[roof] / row["median_us"]
+    return {
+        "roof": roof,
+        "floor_us": max(times[roof], roofs.get(f"launch_{launch}", -math.inf)),
+        "roof_share": share,
+        "above_roof": share > ROOF_MARGIN,
+    }
+
+
+def samples_frame(entries: Iterable[Entry]) -> pd.DataFrame:
+    rows = (row for entry in entries for row in _samples(entry))
+    return pd.DataFrame(list(rows), columns=SAMPLE_COLUMNS)
+
+
+def _samples(entry: Entry) -> Iterator[tuple[Any, ...]]:
+    rounds: dict[tuple[str, str, str], int] = {}
+    for record in entry.records:
+        for index, us in record["samples"] if record.get("record") == "timing" else ():
+            series = record["series"][index]
+            key = variant, mode, clock = series["variant"], record["mode"], series["clock"]
+            if entry.timed(variant, mode, [clock]):
+                rounds[key] = rounds.get(key, -1) + 1
+                yield entry.problem, entry.text, *key, record["block"], rounds[key], us

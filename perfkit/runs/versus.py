@@ -1,0 +1,95 @@
+"""Two variants, or the best of two groups, set against each other shape by shape."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from perfkit import stats
+from perfkit.runs.entries import Entry
+from perfkit.runs.records import HEADLINE_MODES
+
+COLUMNS = [
+    *("problem", "shape", "mode", "variant", "other", "median_us", "other_us"),
+    *("speedup", "speedup_low", "speedup_high", "verdict"),
+]
+
+
+@dataclass(frozen=True, repr=False)
+class Versus:
+    """`frame` has a row for each shape where both sides were timed. `missing` names the rest."""
+
+    frame: pd.DataFrame
+    missing: list[str]
+
+    @property
+    def geomean(self) -> float:
+        return stats.geometric_mean(self.frame["speedup"].tolist())
+
+    @property
+    def worst(self) -> pd.Series:
+        """The row with the lowest speedup. With no rows, its figures are NaN."""
+        if self.frame.empty:
+            return pd.Series(dict.fromkeys(COLUMNS, math.nan))
+        return self.frame.loc[self.frame["speedup"].idxmin()]
+
+    def __str__(self) -> str:
+        if self.frame.empty:
+            return "no shape has times for both sides"
+        worst, count = self.worst, len(self.frame)
+        modes = ", ".join(dict.fromkeys(self.frame["mode"]))
+        where = f"{worst['problem']} {worst['shape']}"
+        interval = f"{worst['speedup_low']:.2f} to {worst['speedup_high']:.2f}, {worst['verdict']}"
+        left_out = f"; {len(self.missing)} more could not be compared" if self.missing else ""
+        if count == 1:
+            return f"{self.geomean:.2f}× at {where} ({modes}; {interval}){left_out}"
+        return (
+            f"{self.geomean:.2f}× (geometric mean of {count} cases, {modes}{left_out}), "
+            f"and at worst {worst['speedup']:.2f}× at {where} ({interval})"
+        )
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from perfkit.report import sections
+
+        return sections.versus(self).html
+
+
+def versus(
+    entries: Iterable[Entry], ours: Sequence[str], theirs: Sequence[str], mode: str | None
+) -> Versus:
+    rows: dict[str, dict[str, Any]] = {}
+    missing: dict[str, None] = {}
+    for entry in entries:
+        if set(ours) & set(entry.variants) and set(theirs) & set(entry.variants):
+            case = f"{entry.problem} {entry.text}"
+            found = (_pair(entry, ours, theirs, m) for m in ([mode] if mode else HEADLINE_MODES))
+            if row := next(filter(None, found), None):
+                rows[case] = row
+            else:
+                missing[case] = None
+    frame = pd.DataFrame(list(rows.values()), columns=COLUMNS)
+    return Versus(frame, [case for case in missing if case not in rows])
+
+
+def _fastest(entry: Entry, names: Sequence[str], mode: str) -> tuple[float, str] | None:
+    times = [
+        (statistics.median(us for block in timed.blocks.values() for us in block), name)
+        for name in names
+        if (timed := entry.timed(name, mode))
+    ]
+    return min(times, default=None)
+
+
+def _pair(
+    entry: Entry, ours: Sequence[str], theirs: Sequence[str], mode: str
+) -> dict[str, Any] | None:
+    first, second = _fastest(entry, ours, mode), _fastest(entry, theirs, mode)
+    if not (first and second and (ratio := entry.ratio(first[1], second[1], mode))):
+        return None
+    values = [entry.problem, entry.text, mode, first[1], second[1], first[0], second[0], *ratio]
+    return dict(zip(COLUMNS, values, strict=True))

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from perfkit.device import driver
+from perfkit.device.views import SIMULATED
+
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+
+# The simulator is chosen before Numba is imported, so test_simulator.py runs these in a child.
+collect_ignore = [] if SIMULATED else ["simulated"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow tests")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("full") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="needs --full"))
+        if item.get_closest_marker("gpu"):
+            # One worker takes them all: they count the card's free memory, and share its clock.
+            item.add_marker(pytest.mark.xdist_group("gpu"))
+            if reason := driver.why_no_gpu():
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tests compile afresh, unless PERFKIT_CACHE names a cache to use."""
+    os.environ.setdefault("PERFKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(driver, "why_no_gpu", lambda: "no GPU: hidden by the test")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

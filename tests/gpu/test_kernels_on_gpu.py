@@ -1,0 +1,217 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from kernel_checks import FLAT_PROBLEMS, ROW_PROBLEMS, RUNGS, answer, check, check_special
+from numba import cuda
+from toys import ROOT
+
+import perfkit as pk
+from perfkit.device import driver, gpu, ptx
+from perfkit.device.compiler import compile_kernels
+from perfkit.device.kernel import Floats, Kernel
+from perfkit.device.views import view_of
+from perfkit.harness.case import Case
+from perfkit.harness.judge import judge
+from perfkit.kernels import row_max, scale, softmax
+from perfkit.peers import pytorch
+
+pytestmark = pytest.mark.gpu
+
+FLAT_SHAPES = [{"n": n} for n in (1, 4096, 100003)]
+ROW_SHAPES = [
+    {"rows": rows, "cols": cols}
+    for rows, cols in ((37, 4099), (300, 1), (3, 200_000), (33, 100), (8, 1024), (1, 4096))
+]
+
+
+def shapes_of(name):
+    return FLAT_SHAPES if name in FLAT_PROBLEMS else ROW_SHAPES
+
+
+def runnable(name, rung):
+    if reason := pk.builtin(name)[1][rung].supports(driver.card(), **shapes_of(name)[0]):
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compiled_together():
+    wanted = (
+        pk.builtin(name)[1][rung].kernels(**s) for name, rung in RUNGS for s in shapes_of(name)
+    )
+    arch = driver.card().arch
+    compile_kernels([k for kernels in wanted for k in kernels if not k.why_not(arch)], arch)
+
+
+@pytest.mark.parametrize(("name", "rung"), RUNGS)
+def test_edge_shapes(name, rung):
+    runnable(name, rung)
+    for shape in shapes_of(name):
+        check(name, rung, shape)
+    check(name, rung, {"n": 4096} if name in FLAT_PROBLEMS else {"rows": 5, "cols": 4100}, skew=1)
+
+
+@pytest.mark.parametrize(("name", "rung"), [pair for pair in RUNGS if pair[0] != "scale"])
+def test_special_values_as_pytorch_gives_them(name, rung):
+    torch = pytest.importorskip("torch")
+    runnable(name, rung)
+
+    def reference(**inputs):
+        moved = {
+            k: torch.tensor(v).cuda() if isinstance(v, np.ndarray) else v for k, v in inputs.items()
+        }
+        return pytorch.FUNCTIONS[name](**moved).cpu().numpy()
+
+    for cols in (100, 4099, 200_000) if name in ROW_PROBLEMS else (0,):
+        check_special(name, rung, cols, reference)
+
+
+@pytest.mark.parametrize("launch", [scale.dispatcher, scale.prebound])
+@pytest.mark.parametrize("skew", [0, 1])
+def test_scale_is_exact(launch, skew):
+    x, factor = np.random.default_rng(0).standard_normal(100003, dtype="f4"), np.float32(1.7)
+    assert (answer(launch, {"x": x, "factor": factor}, x.shape, skew) == x * factor).all()
+
+
+def test_kernels_take_any_library_s_arrays_and_work_in_place():
+    torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
+    x = np.random.default_rng(0).standard_normal((8, 1024), dtype="f4")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.tensor(x).cuda()
+        softmax.tuned(tensor, tensor)
+        np.testing.assert_allclose(tensor.cpu().numpy(), softmax.reference(x), rtol=1e-5)
+    with cupy.cuda.Stream(non_blocking=True):
+        array = cupy.array(x)
+        softmax.tuned(array, array)
+        np.testing.assert_allclose(array.get(), softmax.reference(x), rtol=1e-5)
+
+
+def late_writer(source: Floats, target: Floats, n: int, delay_ns: int) -> None:
+    """Lets the next launch start at once, and only much later writes what that will read."""
+    ptx.let_next_start()
+    start = ptx.nanoseconds()
+    while ptx.nanoseconds() - start < delay_ns:
+        pass
+    for at in range(ptx.thread(), n, 256):
+        target[at] = source[at]
+
+
+def impatient(x: Floats, out: Floats) -> None:
+    out[ptx.thread()] = x[ptx.thread()]
+
+
+LATE_WRITER = Kernel(late_writer, 256, pdl=True)
+
+
+def after_late_write(values, then):
+    """Runs `then(array, stream)` in a graph, right behind a kernel that fills `array` late."""
+    device = gpu.current()
+    source, target = cuda.to_device(values), cuda.to_device(np.zeros_like(values))
+    write = LATE_WRITER.over(1, view_of(source), view_of(target), values.size, 200_000)
+    steps = [write.bind(device.stream), then(target, device.stream)]
+    graph = device.capture(lambda: [step() for step in steps])
+    graph()
+    device.synchronize()
+    graph.close()
+
+
+@pytest.mark.parametrize("name", [name for name, rung in RUNGS if rung == "tuned_pdl"])
+def test_pdl_rung_waits_for_the_launch_that_writes_its_input(name):
+    runnable(name, "tuned_pdl")
+    problem, variants = pk.builtin(name)
+    for shape in shapes_of(name)[-4:]:
+        case = Case(problem, shape, seed=0)
+        for late, values in case.arrays.items():
+            arrays = {key: cuda.to_device(array.copy()) for key, array in case.arrays.items()}
+            out = cuda.device_array(case.outputs["out"].shape, "f4")
+
+            def then(array, stream, given=case.inputs | arrays | {"out": out}, late=late):
+                return variants["tuned_pdl"].fn.bind(**given | {late: array}, stream=stream)
+
+            after_late_write(values.copy(), then)
+            assert judge(case, {"out": out.copy_to_host()}, problem.tolerance)["error_ratio"] <= 1
+
+
+def test_a_pdl_kernel_that_does_not_wait_would_be_seen():
+    runnable("softmax", "tuned_pdl")
+    out, reader = cuda.device_array(32, "f4"), Kernel(impatient, 32, pdl=True)
+    after_late_write(
+        np.ones(32, "f4"), lambda x, s: reader.over(1, view_of(x), view_of(out)).bind(s)
+    )
+    assert not out.copy_to_host().any()
+
+
+def repeated(pattern, times):
+    """A device array of `pattern` over and over along its first axis, and jobs that compare them."""
+    array = cuda.device_array((times * len(pattern), *pattern.shape[1:]), "f4")
+    first = view_of(array).address
+    driver.write(first, np.ascontiguousarray(pattern))
+    jobs = [(first + at * pattern.nbytes, first, pattern.nbytes) for at in range(1, times)]
+    gpu.current().copy(jobs)
+    return array, jobs
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "rung"), RUNGS)
+def test_more_than_two_to_the_31_elements(name, rung):
+    """The input repeats with an odd period, so an index that wraps breaks the output's period."""
+    runnable(name, rung)
+    if driver.card().memory_bytes < 32e9:
+        pytest.skip("needs 32 GB")
+    problem, variants = pk.builtin(name)
+    shapes = [{"n": 4_100_012}] if name in FLAT_PROBLEMS else [{"rows": 1001, "cols": 4096}]
+    shapes += [{"rows": 4_100_001, "cols": 1}] if name in ROW_PROBLEMS and rung == "tuned" else []
+    for shape in shapes:
+        case = Case(problem, shape, seed=0)
+        arrays = {k: repeated(v, 1 if k == "weight" else 525)[0] for k, v in case.arrays.items()}
+        out, jobs = repeated(np.full(case.outputs["out"].shape, np.nan, "f4"), 525)
+        assert max(array.size for array in arrays.values()) > 2**31
+        variants[rung](**case.inputs | arrays, out=out)
+        assert set(gpu.current().differences(jobs)) == {-1}
+        last = out[len(out) // 525 * 524 :].copy_to_host()
+        assert judge(case, {"out": last}, problem.tolerance)["error_ratio"] <= 1
+        del arrays, out
+        cuda.current_context().memory_manager.deallocations.clear()
+
+
+@pytest.mark.full
+def test_one_row_of_more_than_two_to_the_31_columns():
+    x, _ = repeated(np.zeros(4_100_012, "f4"), 525)
+    driver.write(view_of(x).address + 4 * (x.size - 2), np.array([7], "f4"))
+    out = cuda.device_array(1, "f4")
+    row_max.tuned(x.reshape(1, x.size), out)
+    assert out.copy_to_host()[0] == 7
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer(tool):
+    if not (sanitizer := shutil.which("compute-sanitizer")):
+        pytest.skip("compute-sanitizer is not on the PATH")
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        "edge_shapes",
+    ]
+    command = [
+        sanitizer,
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "9",
+        "--report-api-errors",
+        "no",
+        *tests,
+    ]
+    environment = {key: value for key, value in os.environ.items() if "XDIST" not in key}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and f"{len(RUNGS)} passed" in done.stdout, done.stdout[-4000:]

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+from kernel_checks import FLAT_PROBLEMS, RUNGS
+from toys import CARD, on_cpu, row
+
+import perfkit as pk
+from perfkit.device import compiler, service
+from perfkit.device.base import Card
+from perfkit.device.views import View, blank
+from perfkit.kernels import faults, rms_norm, silu_gate, softmax, sums, yardsticks
+
+ARCHS = [90, *(pytest.param(arch, marks=pytest.mark.full) for arch in (80, 120))]
+
+
+def compiled(kernels, arch):
+    able = [kernel for kernel in kernels if not kernel.why_not(arch)]
+    compiler.compile_kernels(able, arch)
+    return [kernel.artifacts[arch] for kernel in able]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(("name", "rung"), RUNGS)
+def test_rung_compiles_into_registers(name, rung, arch):
+    variant = pk.builtin(name)[1][rung]
+    kernels = variant.kernels(
+        **{"n": 4096} if name in FLAT_PROBLEMS else {"rows": 64, "cols": 4096}
+    )
+    artifacts = compiled(kernels, arch)
+    assert artifacts or (variant.pdl and arch < 90)
+    for artifact in artifacts:
+        assert artifact.cubin.startswith(b"\x7fELF") and artifact.registers > 0
+        assert artifact.spill_bytes == artifact.stack_bytes == 0
+        assert ".f64" not in artifact.ptx
+        assert ("griddepcontrol.wait" in artifact.ptx) == variant.pdl
+        assert ".v4.f32" in artifact.ptx or not rung.startswith(("tuned", "wide"))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_other_kernels_compile_in_parallel(arch):
+    others = [
+        faults.scaled_exp(),
+        sums.sum_pieces(False),
+        yardsticks.spinner(),
+        yardsticks.double_again(),
+    ]
+    kernels = [*service.kernels(arch), *others]
+    assert [artifact.arch for artifact in compiled(kernels, arch)] == [arch] * len(kernels)
+
+
+def test_disk_cache_serves_the_same_code_only_and_survives_damage(tmp_path, monkeypatch):
+    monkeypatch.setenv("PERFKIT_CACHE", str(tmp_path))
+
+    def fresh(copy):
+        return compiled([service.stream_bytes.__wrapped__(copy, 1)], 90)[0]
+
+    first, again, other = fresh(True), fresh(True), fresh(False)
+    assert (first.cached, again.cached, other.cached) == (False, True, False)
+    assert again.cubin == first.cubin != other.cubin
+    for path in (tmp_path / "kernels").iterdir():
+        path.write_text(path.read_text()[:100])
+    assert not fresh(True).cached
+
+
+def test_rungs_say_why_they_cannot_run():
+    def card(arch):
+        return Card(**{k: v for k, v in CARD.items() if k != "short_name"} | {"arch": arch})
+
+    variants = pk.builtin("softmax")[1]
+    assert "sm_90" in variants["tuned_pdl"].supports(card(80), rows=1, cols=8)
+    assert variants["tuned"].supports(card(80), rows=2**31 + 1, cols=1) is None
+    assert "blocks" in variants["three_pass"].supports(card(80), rows=2**31 + 1, cols=1)
+    run = on_cpu(variants["tuned"], softmax.problem, [{"rows": 2, "cols": 3}])
+    assert (row(run).status, row(run).reason) == ("skipped", "it needs a GPU")
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: softmax.tuned(np.ones((2, 2), "f4"), blank(2, 2)), "host memory"),
+        (lambda: softmax.tuned([1.0], blank(2, 2)), "x is a list"),
+        (lambda: softmax.tuned(blank(2, 2, dtype="f8"), blank(2, 2)), "float32"),
+        (lambda: softmax.tuned(blank(2, 2), blank(2, 3)), r"out must have the shape \(2, 2\)"),
+        (lambda: softmax.tuned(blank(4), blank(4)), "two dimensions"),
+        (lambda: softmax.tuned(View(0, (2, 2), (4, 8), np.dtype("f4")), blank(2, 2)), "contiguous"),
+        (lambda: rms_norm.tuned(blank(2, 4), blank(3), blank(2, 4)), "weight"),
+        (
+            lambda: rms_norm.tuned(blank(2, 4), blank(4), blank(2, 4), "small"),
+            "eps must be a number",
+        ),
+        (lambda: silu_gate.tuned(blank(4), blank(5), blank(4)), "up must have"),
+        (lambda: silu_gate.tuned(blank(4), blank(4), blank(4), stream="mine"), "stream is a str"),
+    ],
+)
+def test_bad_arrays_get_a_clear_error(call, words):
+    with pytest.raises(pk.Error, match=words):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("NVIDIA H200", "h200"),
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+    ],
+)
+def test_short_names(name, short):
+    assert Card("gpu", name, 90, 1, 1, 1).short_name == short
