@@ -1,6 +1,7 @@
 """Errors that a user can cause. Each message says what to change."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,7 +40,13 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     return UsageError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(names) or 'none'}.")
 
 
+def uncoloured(text: str) -> str:
+    """Numba and IPython put a terminal's colour codes into their messages."""
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
 def describe(error: BaseException, limit: int = 400) -> str:
     """An exception on one line of bounded length."""
-    text = " ".join(f"{type(error).__name__}: {error}".removesuffix(": ").split())
+    text = uncoloured(f"{type(error).__name__}: {error}".removesuffix(": "))
+    text = " ".join(text.split())
     return text if len(text) <= limit else text[: limit - 1] + "…"

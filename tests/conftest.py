@@ -6,7 +6,6 @@ from hypothesis import settings
 from perfkit.device import driver
 from perfkit.device.views import SIMULATED
 
-
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
 

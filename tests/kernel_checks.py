@@ -1,4 +1,4 @@
-"""Calls a built-in kernel as a user would, on the GPU or in the simulator, and judges its answer."""
+"""Calls a built-in kernel as a user would, on the GPU or simulated, and judges its answer."""
 
 import numpy as np
 from numba import cuda

@@ -23,8 +23,9 @@ def test_frame_has_the_documented_columns_and_consistent_figures():
     run = on_cpu(
         [double, add], shapes=[{"n": 10}, {"n": 2000}], modes=["solo", "batched"], rounds=8
     )
-    wanted = """problem variant mode shape role pdl status reason median_us ci_low_us ci_high_us min_us
-    mean_us p95_us max_us bytes flops gb_s gflop_s floor_us speedup speedup_low speedup_high verdict"""
+    wanted = """problem variant mode shape role pdl status reason median_us ci_low_us ci_high_us
+    min_us mean_us p95_us max_us bytes flops gb_s gflop_s floor_us speedup speedup_low speedup_high
+    verdict"""
     assert set(wanted.split()) <= set(run.frame) and len(run.frame) == 8
     last = row(run)
     assert (last["shape"], last["mode"], last.bytes, last.flops) == (

@@ -181,7 +181,7 @@ def test_hostile_names_reach_every_section_as_text():
 
 def test_a_saved_run_loads_the_same_and_holds_no_paths(tmp_path):
     def misses(x):
-        open(tmp_path / "my folder" / "weights.bin")
+        (tmp_path / "my folder" / "weights.bin").read_bytes()
 
     run, path = on_cpu([double, add, misses]), tmp_path / "a b" / "run.jsonl"
     run.save(path)

@@ -1,5 +1,6 @@
 """A case on a device: the images that its arrays start from, and the buffers that launches use."""
 
+import random
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from perfkit.device.views import View
 from perfkit.harness.case import Case
 from perfkit.harness.layout import INPUT_GUARD, OUTPUT_GUARD, Layout, sentinel
 from perfkit.harness.variant import Scratch, Variant
+
+LARGEST_SHIFT = 2 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,16 +31,24 @@ class Operand:
 
 
 class Buffers:
-    """`copies` places for every operand, allocated when first asked for."""
+    """`copies` places for every operand, allocated when first asked for.
 
-    def __init__(self, device: Device, copies: int) -> None:
-        self.device, self.copies = device, copies
+    An allocator hands out the same few addresses again and again, and how two arrays lie to each
+    other biases a time. With a `shuffler`, each operand starts at a random distance into its slab.
+    """
+
+    def __init__(self, device: Device, copies: int, shuffler: random.Random | None = None) -> None:
+        self.device, self.copies, self.shuffler = device, copies, shuffler
         self.slabs: dict[Hashable, Memory] = {}
+        self.starts: dict[Hashable, int] = {}
 
     def address(self, operand: Operand, copy: int) -> int:
-        if operand.key not in self.slabs:
-            self.slabs[operand.key] = self.device.allocate(self.copies * operand.layout.size)
-        return self.slabs[operand.key].address + copy * operand.layout.size
+        key, size = operand.key, operand.layout.size
+        if key not in self.slabs:
+            shift = self.shuffler.randrange(0, LARGEST_SHIFT, 1024) if self.shuffler else 0
+            self.slabs[key] = self.device.allocate(shift + self.copies * size)
+            self.starts[key] = self.slabs[key].address + shift
+        return self.starts[key] + copy * size
 
     def view(self, operand: Operand, copy: int) -> View:
         return operand.layout.view(self.address(operand, copy), self.slabs[operand.key])

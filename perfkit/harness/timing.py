@@ -80,7 +80,7 @@ class Timing:
             if not self.series:
                 break
             # The last block's buffers live until these are allocated, so addresses really change.
-            renewed = Buffers(self.device, max(series.copies for series in self.series))
+            renewed = Buffers(self.device, max(each.copies for each in self.series), self.shuffler)
             self._load(renewed)
             buffers = renewed
             for mode in (*HOST_MODES, *GPU_MODES):
@@ -93,7 +93,9 @@ class Timing:
 
     def _load(self, buffers: Buffers) -> None:
         bindings = [series.entrant.binding for series in self.series]
-        loads = (b.loads(buffers, buffers.copies, "scratch", *LOADED) for b in set(bindings))
+        loads = (
+            b.loads(buffers, buffers.copies, "scratch", *LOADED) for b in dict.fromkeys(bindings)
+        )
         self.device.copy(list({job for jobs in loads for job in jobs}))
 
     def _time_mode(self, mode: str, block: int, rounds: int, buffers: Buffers) -> None:

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ import nbformat
 import papermill
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
+from perfkit.errors import uncoloured
 from perfkit.harness.study import Orders
 from perfkit.project.notebooks import Notebook
 from perfkit.runs.recordings import CHECKOUT
@@ -50,7 +50,7 @@ def execute(notebook: Notebook, parameters: Mapping[str, Any], orders: Orders) -
             )
         except papermill.PapermillExecutionError as error:
             cell = "\n".join(f"    {line}" for line in error.source.splitlines()[:8])
-            last = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(error.traceback[-2:])).strip()
+            last = uncoloured("\n".join(error.traceback[-2:])).strip()
             raise NotebookFailed(f"cell {error.exec_count} failed:\n{cell}\n{last}") from None
         except CellTimeoutError:
             raise NotebookFailed("a cell passed its time limit") from None

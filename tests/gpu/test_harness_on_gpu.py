@@ -24,7 +24,8 @@ def all_ok(run):
 
 @cuda.jit
 def double_kernel(x, out):
-    if (i := cuda.grid(1)) < x.size:
+    i = cuda.grid(1)
+    if i < x.size:
         out[i] = x[i] + x[i]
 
 

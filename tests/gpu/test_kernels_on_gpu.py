@@ -59,11 +59,11 @@ def test_special_values_as_pytorch_gives_them(name, rung):
     torch = pytest.importorskip("torch")
     runnable(name, rung)
 
+    # PyTorch on the CPU is the yardstick, because its GPU rms_norm disagrees with itself: where the
+    # squares overflow, it gives zeros for aligned rows, as the CPU does, and NaN for ragged ones.
     def reference(**inputs):
-        moved = {
-            k: torch.tensor(v).cuda() if isinstance(v, np.ndarray) else v for k, v in inputs.items()
-        }
-        return pytorch.FUNCTIONS[name](**moved).cpu().numpy()
+        tensors = {k: torch.tensor(v) for k, v in inputs.items() if isinstance(v, np.ndarray)}
+        return pytorch.FUNCTIONS[name](**inputs | tensors).numpy()
 
     for cols in (100, 4099, 200_000) if name in ROW_PROBLEMS else (0,):
         check_special(name, rung, cols, reference)
@@ -145,7 +145,7 @@ def test_a_pdl_kernel_that_does_not_wait_would_be_seen():
 
 
 def repeated(pattern, times):
-    """A device array of `pattern` over and over along its first axis, and jobs that compare them."""
+    """A device array of `pattern` over and over, and the jobs that compare the repeats."""
     array = cuda.device_array((times * len(pattern), *pattern.shape[1:]), "f4")
     first = view_of(array).address
     driver.write(first, np.ascontiguousarray(pattern))
