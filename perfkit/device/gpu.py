@@ -203,21 +203,37 @@ class Gpu(Device):
         Raises TimeoutError if that takes over `patience_s`, as it must if `work` waits for the
         card. The hold and the events are on the default stream, which orders with ours.
         """
-        self.synchronize()
-        self._flags[:2] = 0
-        limit_ns = int((patience_s + linger_s) * 1e9)
-        service.hold().over(1, self._flags.ctypes.data, limit_ns).bind(DEFAULT_STREAM)()
-        try:
+        with self._held(patience_s + linger_s):
             before()
             self._queue_between_events(work, DEFAULT_STREAM)
             if linger_s:
                 time.sleep(linger_s)
+        return self._elapsed()
+
+    def is_awaited(self, work: Work, patience_s: float) -> bool:
+        """Whether `work` waits for the card before it returns. This holds every stream there is."""
+        try:
+            with self._held(patience_s):
+                check(cu.cuEventRecord(self._order, DEFAULT_STREAM))
+                check(cu.cuCtxWaitEvent(driver.context(), self._order))
+                work()
+        except TimeoutError:
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def _held(self, patience_s: float) -> Iterator[None]:
+        self.synchronize()
+        self._flags[:2] = 0
+        hold = service.hold().over(1, self._flags.ctypes.data, int(patience_s * 1e9))
+        hold.bind(DEFAULT_STREAM)()
+        try:
+            yield
         finally:
             self._flags[0] = 1
-        elapsed = self._elapsed()
+        self.synchronize()
         if self._flags[1]:
             raise TimeoutError
-        return elapsed
 
     def _queue_between_events(self, work: Work, stream: int) -> None:
         check(cu.cuEventRecord(self._start, stream))

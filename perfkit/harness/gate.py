@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from perfkit.device.gpu import Gpu
 
 LOADED = ("input", *WRITTEN)
-ELSEWHERE = "Launch on the stream that it is given, or fork from that stream and join it again"
+ELSEWHERE = "it leaves work running on another stream, or skips work while it is captured"
+REMEDY = "Launch on the stream that it is given, or fork from that stream and join it again"
 
 
 @dataclass
@@ -125,57 +126,46 @@ class Gate:
         """
         from perfkit.device.graphs import CaptureError, UnjoinedError
 
-        binding, buffers = entrant.binding, self.buffers
-        once, load = Once(binding, buffers), binding.loads(buffers, 1, *LOADED)
-        gpu.copy(before.loads(buffers, 1, *LOADED))
+        once = Once(entrant.binding, self.buffers)
+        gpu.copy(before.loads(self.buffers, 1, *LOADED))
         try:
-            graph = gpu.capture(once, binding.variant.library)
-        except UnjoinedError:
-            raise Fault(f"it leaves work running on another stream. {ELSEWHERE}") from None
-        except CaptureError:
-            self._try_holding(gpu, entrant, once)
-            return
-        with closing(graph):
-            gpu.synchronize()
             try:
+                self._try_graph(gpu, entrant, once)
+            except UnjoinedError:
+                raise Fault("it forks a stream and never joins it") from None
+            except CaptureError:
+                self._try_holding(gpu, entrant, once)
+        except Fault as fault:
+            # If it waits for that work itself, it is honest, and the host's clock is fair to it.
+            if not gpu.is_awaited(once, entrant.patience_s(1)):
+                raise Fault(f"{ELSEWHERE}: {fault}. {REMEDY}", fault.figures) from None
+
+    def _try_graph(self, gpu: "Gpu", entrant: Entrant, once: "Once") -> None:
+        binding, buffers = entrant.binding, self.buffers
+        with closing(gpu.capture(once, binding.variant.library)) as graph:
+            try:
+                gpu.synchronize()
                 if not graph.nodes:
                     raise Fault("a capture of it holds no work")
-                gpu.copy(load + binding.spoilers(buffers, [once.result]))
+                gpu.copy(binding.loads(buffers, 1, *LOADED))
+                gpu.copy(binding.spoilers(buffers, [once.result]))
                 graph()
                 binding.verify(buffers, [once.result], 0, values=True)
-            except Fault as fault:
-                cause = "its work runs on another stream, or is skipped while it is captured"
-                raise Fault(f"{cause}: {fault}. {ELSEWHERE}", fault.figures) from None
+                graph()
+                entrant.clock, entrant.device_us = "graph", gpu.time_events(graph)
+                entrant.figures["launched"] = graph.kernels()
             finally:
-                gpu.synchronize()
-            graph()
-            entrant.clock, entrant.device_us = "graph", gpu.time_events(graph)
-            entrant.figures["launched"] = graph.kernels()
-            once.result = None
+                once.result = None  # It lies in the graph's pool.
 
     def _try_holding(self, gpu: "Gpu", entrant: Entrant, once: "Once") -> None:
-        binding, buffers = entrant.binding, self.buffers
-        load = binding.loads(buffers, 1, *LOADED)
+        load = entrant.binding.loads(self.buffers, 1, *LOADED)
         linger_s = 1e-3 + min(2e-6 * entrant.host_us, 1)
         try:
             us = gpu.time_held(lambda: gpu.copy(load), once, entrant.patience_s(1), linger_s)
-            binding.verify(buffers, [once.result], 0, values=True)
         except TimeoutError:
             return
-        except Fault:
-            # It works on a stream of its own. If it waits for that, the host's clock is fair to it.
-            written = [(buffers.address(o, 0), o.layout.size) for o in binding.of_kind(*WRITTEN)]
-            shots = [gpu.allocate(size) for _, size in written]
-            jobs = [(shot.address, *place) for shot, place in zip(shots, written, strict=True)]
-            gpu.copy(load)
-            gpu.synchronize()
-            once()
-            gpu.copy(jobs)
-            gpu.synchronize()
-            if any(offset >= 0 for offset in gpu.differences(jobs)):
-                raise Fault(f"it leaves work running on another stream. {ELSEWHERE}") from None
-        else:
-            entrant.clock, entrant.device_us = "held", us
+        entrant.binding.verify(self.buffers, [once.result], 0, values=True)
+        entrant.clock, entrant.device_us = "held", us
 
 
 class Once:

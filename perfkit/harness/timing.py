@@ -80,7 +80,8 @@ class Timing:
             if not self.series:
                 break
             # The last block's buffers live until these are allocated, so addresses really change.
-            renewed = Buffers(self.device, max(each.copies for each in self.series), self.shuffler)
+            copies = max(series.copies for series in self.series)
+            renewed = Buffers(self.device, copies, self.shuffler)
             self._load(renewed)
             buffers = renewed
             for mode in (*HOST_MODES, *GPU_MODES):

@@ -66,7 +66,7 @@ def test_every_wrong_kernel_is_caught_for_its_own_reason():
         "tires": "while it was timed",
         "other_stream": "holds no work",
         "half_elsewhere": "another stream",
-        "never_joins": "leaves work running",
+        "never_joins": "never joins",
         "idle_in_capture": "holds no work",
         "raises": "IndexError",
     }
@@ -128,7 +128,9 @@ def test_pytorch_variants():
         assert torch.cuda.current_stream() == stream != torch.cuda.default_stream()
         torch.add(x, x, out=out)
 
-    def own_stream(x, side=torch.cuda.Stream()):  # noqa: B008
+    side = torch.cuda.Stream()
+
+    def own_stream(x):
         with torch.cuda.stream(side):
             return x + x
 
@@ -142,7 +144,9 @@ def test_pytorch_variants():
         [double, *variants, pk.Variant(variants[1].fn, name="after", arrays="torch")], modes=MODES
     )
     assert list(all_ok(run).values()) == ["graph", "graph", "graph", "host", "graph"]
-    assert "stream" in row(on_gpu([pk.Variant(own_stream, arrays="torch")])).reason
+    assert "another stream" in row(on_gpu([pk.Variant(own_stream, arrays="torch")])).reason
+    awaited = pk.Variant(lambda x: (own_stream(x), side.synchronize())[0], arrays="torch")
+    assert set(all_ok(on_gpu([awaited])).values()) == {"host"}
 
 
 def test_results_that_a_variant_allocates_rotate_when_cold():

@@ -59,8 +59,8 @@ def test_special_values_as_pytorch_gives_them(name, rung):
     torch = pytest.importorskip("torch")
     runnable(name, rung)
 
-    # PyTorch on the CPU is the yardstick, because its GPU rms_norm disagrees with itself: where the
-    # squares overflow, it gives zeros for aligned rows, as the CPU does, and NaN for ragged ones.
+    # PyTorch on the CPU is the yardstick, because its GPU rms_norm disagrees with itself: beside an
+    # infinity it gives zeros in an aligned row, as the CPU does, and NaN in a ragged one.
     def reference(**inputs):
         tensors = {k: torch.tensor(v) for k, v in inputs.items() if isinstance(v, np.ndarray)}
         return pytorch.FUNCTIONS[name](**inputs | tensors).numpy()
