@@ -8,14 +8,16 @@ leading underscore is taken to be a cache, and is left out.
 import ast
 import dataclasses
 import dis
+import enum
 import functools
 import hashlib
 import importlib.util
 import linecache
+import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ FOLLOWED = tuple(
 )
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Module)
+CONSTANTS = (int, float, str, tuple, list, dict)
 COSMETIC_FIELDS = {"ctx", "kind", "type_comment", "type_ignores"}
 
 
@@ -176,7 +179,11 @@ class _Walk:
             yield from self.function(value)
         elif inner := _wrapped(value):
             yield from self.parts(inner)
-        elif dataclasses.is_dataclass(value) or _own_methods(type(value)):
+        elif isinstance(value, enum.Enum):
+            yield from self.parts((value.name, value.value))
+        elif type(value).__module__ == "torch":  # A tensor counts by content, and a type by name.
+            yield from self.parts(value.tolist() if hasattr(value, "tolist") else str(value))
+        elif dataclasses.is_dataclass(value) or _is_plain(type(value)):
             yield from self.parts(type(value))
             yield from self.named(getattr(value, "__dict__", {}))
         else:
@@ -185,6 +192,9 @@ class _Walk:
     def members(self, cls: type) -> Iterator[str]:
         yield cls.__name__
         yield from self.named(_own_methods(cls))
+        if _is_plain(cls):
+            constants = {k: v for k, v in vars(cls).items() if isinstance(v, CONSTANTS)}
+            yield from self.named({k: v for k, v in constants.items() if not k.startswith("_")})
 
     def function(self, fn: FunctionType) -> Iterator[str]:
         code = fn.__code__
@@ -219,6 +229,8 @@ def _wrapped(value: Any) -> tuple[Any, ...]:
         return (value.fn,)
     if library == "cupy":
         return tuple(getattr(value, name) for name in ("code", "operation") if hasattr(value, name))
+    if isinstance(value, np.vectorize):
+        return (value.pyfunc,)
     attributes = getattr(value, "__dict__", {})
     if "__wrapped__" not in attributes:
         return ()
@@ -226,6 +238,13 @@ def _wrapped(value: Any) -> tuple[Any, ...]:
     options = attributes.get("targetoptions", {})
     chosen = [options.get(key) or None for key in ("fastmath", "parallel", "max_registers")]
     return attributes["__wrapped__"], *chosen
+
+
+def _is_plain(cls: type) -> bool:
+    """Whether a class is a namespace or the user's own, so that its attributes are code too."""
+    home = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    own = cls.__module__ == "__main__" or cls.__module__ not in sys.modules or not _is_library(home)
+    return own or cls is SimpleNamespace or bool(_own_methods(cls))
 
 
 def _own_methods(cls: type) -> dict[str, FunctionType]:

@@ -14,7 +14,7 @@ RUNGS = [
     (name, variant.name)
     for name in (*FLAT_PROBLEMS, *ROW_PROBLEMS)
     for variant in pk.builtin(name)[1].values()
-    if variant.kernels
+    if variant.role == "kernel" and variant.kernels
 ]
 UNTOUCHED = np.float32(-77)
 

@@ -47,6 +47,20 @@ def test_other_kernels_compile_in_parallel(arch):
     assert [artifact.arch for artifact in compiled(kernels, arch)] == [arch] * len(kernels)
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+def test_looking_ahead_is_only_a_hint_so_older_cards_do_without(arch):
+    (artifact,) = compiled(pk.builtin("softmax")[1]["tuned"].kernels(rows=4096, cols=4096), arch)
+    assert ("cp.async.bulk.prefetch" in artifact.ptx) == (arch >= 90)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(("name", "loads"), [("silu_gate", 2), ("softmax", 1), ("row_sum", 1)])
+def test_probes_keep_their_loads(name, loads, arch):
+    shape = {"n": 4096} if name in FLAT_PROBLEMS else {"rows": 1, "cols": 4096}
+    (artifact,) = compiled(pk.builtin(name)[1]["moves_only"].kernels(**shape), arch)
+    assert artifact.ptx.count("ld.global") == loads and "st.global" in artifact.ptx
+
+
 def test_disk_cache_serves_the_same_code_only_and_survives_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("PERFKIT_CACHE", str(tmp_path))
 

@@ -8,11 +8,16 @@ from toys import ROOT, python
 from perfkit.fingerprint import fingerprint
 
 SOURCE = '''
+from types import SimpleNamespace
 from numba import njit
 import numpy as np
 
 WIDTH = 4
 UNUSED = 1
+class Limits:
+    most = 5
+config = SimpleNamespace(depth=6)
+bent = np.vectorize(lambda x: x - 7)
 _cache = {}
 
 @njit
@@ -22,6 +27,7 @@ def helper(x):
 def make(step):
     def variant(x, extra=1):
         """Says what it does."""
+        step2 = Limits.most + config.depth + bent(x)
         _cache[x] = f"{x:>{WIDTH}}"
         return np.abs(helper(x)) + step + extra + first(x)  # a remark
     return variant
@@ -53,6 +59,9 @@ def mark(folder, source):
         ("x + 1", "x + 5", True),
         ("WIDTH = 4", "WIDTH = 8", True),
         ("x * WIDTH", "x + WIDTH", True),
+        ("most = 5", "most = 6", True),
+        ("depth=6", "depth=7", True),
+        ("x - 7", "x - 8", True),
         ("make(3)", "make(4)", True),
         ("extra=1", "extra=2", True),
         ("np.abs", "np.exp", True),
@@ -64,7 +73,7 @@ def test_what_changes_a_fingerprint(tmp_path, old, new, matters):
 
 
 def test_a_fingerprint_is_the_same_on_every_python(tmp_path):
-    assert mark(tmp_path, SOURCE) == "a64960ae466631c5"
+    assert mark(tmp_path, SOURCE) == "cf771bb93c829b33"
 
 
 def test_built_in_variants_follow_their_primitives_and_the_method_but_not_their_folder(tmp_path):
@@ -88,6 +97,6 @@ def test_built_in_variants_follow_their_primitives_and_the_method_but_not_their_
         ROOT / "perfkit", tmp_path / "perfkit", ignore=shutil.ignore_patterns("__pycache__")
     )
     original = marks(ROOT)
-    assert edit("device/ptx.py", "shfl.sync.bfly", "shfl.sync.down") == [False] * 6
-    assert edit("device/ptx.py", "rcp.approx.ftz", "rcp.rn") == [True] * 4 + [False] * 2
-    assert edit("harness/timing.py", "BLOCKS = 8", "BLOCKS = 16") == [True] * 6
+    assert edit("device/ptx.py", "shfl.sync.bfly", "shfl.sync.down") == [False] * 7
+    assert edit("device/ptx.py", "rcp.approx.ftz", "rcp.rn") == [True] * 4 + [False] * 3
+    assert edit("harness/timing.py", "BLOCKS = 8", "BLOCKS = 16") == [True] * 7

@@ -165,7 +165,7 @@ def test_right_at_the_gate_and_wrong_while_timed(lapse):
     calls = itertools.count()
 
     def tires(x, out):
-        late = next(calls) > 5
+        late = next(calls) > 20
         if not (late and lapse == "skips"):
             out[:] = 2 * x + (late and lapse == "errs")
         if late and lapse == "scribbles":
@@ -298,8 +298,102 @@ def test_bit_identical_variants():
 def test_bits_may_vary_between_launches_unless_the_problem_forbids_it():
     def wobbling():
         calls = itertools.count()
-        return spoiling(lambda v: np.nextafter(v, 9) if next(calls) > 2 else v)
+        return spoiling(lambda v: np.nextafter(v, 9) if next(calls) > 20 else v)
 
-    passes(wobbling())
+    passes(wobbling(), rounds=16)
     strict = pk.Problem("strict", normal, doubling.reference, identical=True)
-    assert "from launch to launch" in reason(wobbling(), strict)
+    assert "from launch to launch" in reason(wobbling(), strict, rounds=16)
+
+
+def test_an_answer_looked_up_by_its_inputs():
+    memory, problem = {}, pk.Problem("slow", normal, lambda x: 2 * x)
+
+    def looks_up(x, out):
+        if x[0] not in memory:
+            time.sleep(0.02)
+            memory[x[0]] = 2 * x
+        out[:] = memory[x[0]]
+
+    assert "remembers its answers" in reason(looks_up, problem)
+
+
+def test_resting_on_an_answer_that_is_already_there():
+    assert "still in its outputs" in reason(lambda x, out: np.isnan(out[0]) and double(x, out))
+
+
+def test_inputs_that_ignore_the_generator_are_reported():
+    fixed = pk.Problem("fixed", lambda rng, n: {"x": np.ones(n, "f4")}, doubling.reference)
+    assert "do not depend on `rng`" in str(on_cpu([double], fixed))
+
+
+def test_a_python_number_must_be_of_the_right_kind():
+    problem = pk.Problem("any", normal, lambda x: (x > 0).any())
+    passes(lambda x: bool((x > 0).any()), problem)
+    assert "type" in reason(lambda x: 7, problem)
+
+
+def layer_norm(x):
+    centred = x - x.mean(axis=1, keepdims=True)
+    return centred / np.sqrt((centred * centred).mean(axis=1, keepdims=True) + 1e-5)
+
+
+def matrix_problem(reference, rows, cols, spread=1, mean=0, dtype="f4"):
+    def inputs(rng):
+        return {"x": (mean + spread * rng.standard_normal((rows, cols))).astype(dtype)}
+
+    return pk.Problem("matrix", inputs, reference), [{}]
+
+
+@pytest.mark.parametrize(
+    ("fn", "setting"),
+    [
+        (lambda x: x.cumsum(axis=1), (64, 4096)),
+        (lambda x: x.cumsum(axis=1), (1, 10**6)),
+        (lambda x: np.einsum("ik,kj->ij", x, np.ascontiguousarray(x.T)), (128, 4096)),
+        (layer_norm, (64, 4096, 1, 100)),
+        (layer_norm, (4096, 2)),
+        (lambda x: x[0] * x[0] - x[1] * x[1], (2, 10**5, 1e-3, 1)),
+        (lambda x: np.sin(3 * x), (1, 10**5, 100)),
+        (lambda x: x / 2 * (1 + np.tanh(0.8 * (x + 0.045 * x**3))), (1, 10**5, 10)),
+        (lambda x: np.exp(x) / np.exp(x).cumsum(axis=1)[:, -1:], (4, 50_000)),
+    ],
+)
+def test_rounding_that_the_problem_amplifies_passes_and_float16_does_not(fn, setting):
+    passes(fn, *matrix_problem(fn, *setting), rounds=1)
+    assert "wrong" in reason(
+        lambda x: fn(x.astype("f2").astype("f4")), *matrix_problem(fn, *setting)
+    )
+
+
+def test_zeros_fail_however_ill_conditioned_the_problem():
+    assert "are zero" in reason(lambda x: 0 * x, *matrix_problem(lambda x: np.sin(x), 1, 1000, 1e7))
+
+
+def test_a_mask_does_not_hide_what_it_leaves():
+    def masked(x):
+        return np.where(np.tri(256, k=-1) > 0, x, x.dtype.type(-1e9))
+
+    passes(masked, *matrix_problem(masked, 256, 256))
+    assert "are zero" in reason(lambda x: masked(0 * x), *matrix_problem(masked, 256, 256))
+
+
+def test_a_maximum_gets_no_allowance_for_its_many_terms():
+    setting = matrix_problem(lambda x: x.max(axis=1), 4, 2**18)
+    assert "wrong" in reason(lambda x: x.max(axis=1).astype("f2").astype("f4"), *setting)
+
+
+def test_bfloat16_is_held_to_its_own_precision():
+    bfloat16 = ml_dtypes.bfloat16
+    setting = matrix_problem(softmax.reference, 16, 4096, 3, dtype=bfloat16)
+
+    def dropping(cutoff):
+        def run(x):
+            out = softmax.reference(x.astype("f4"))
+            return np.where(out < cutoff, 0, out).astype(bfloat16)
+
+        return run
+
+    passes(dropping(0), *setting)
+    assert "are zero" in reason(dropping(2e-5), *setting)
+    twice = matrix_problem(lambda x: 2 * x, 1, 1000, dtype=bfloat16)
+    assert "wrong" in reason(lambda x: (2.05 * x.astype("f4")).astype(bfloat16), *twice)

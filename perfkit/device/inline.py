@@ -15,25 +15,29 @@ def device_function(fn: Callable[..., Any]) -> Any:
 
 
 def instruction(
-    text: str, gives: str = "", takes: str = "", *, pure: bool = False
+    text: str, gives: str = "", takes: str = "", *, pure: bool = False, hint_since: int = 0
 ) -> Callable[[Callable[..., Any]], Any]:
     """Makes a primitive of the PTX in `text`. The decorated body is its twin in the simulator.
 
     `gives` and `takes` have a letter for each operand, which `text` names $0, $1 and so on: `f` is
     float32, `r` int32 and `l` int64. `p` takes two arguments, a pointer and an index, and passes
     that element's address. Several results come as a tuple. Unless the instruction is `pure`, the
-    compiler keeps it, and keeps it in order with every access to memory.
+    compiler keeps it, and keeps it in order with every access to memory. A mere hint is left out
+    on architectures older than `hint_since`.
     """
 
     def decorate(twin: Callable[..., Any]) -> Any:
-        return twin if SIMULATED else _intrinsic(text, gives, takes, pure, twin)
+        return twin if SIMULATED else _intrinsic(text, gives, takes, pure, hint_since, twin)
 
     return decorate
 
 
-def _intrinsic(text: str, gives: str, takes: str, pure: bool, twin: Callable[..., Any]) -> Any:
+def _intrinsic(
+    text: str, gives: str, takes: str, pure: bool, since: int, twin: Callable[..., Any]
+) -> Any:
     from llvmlite import ir
     from numba.cuda import types
+    from numba.cuda.core.targetconfig import ConfigStack
     from numba.cuda.extending import intrinsic
 
     def kind(letter: str) -> Any:
@@ -54,6 +58,8 @@ def _intrinsic(text: str, gives: str, takes: str, pure: bool, twin: Callable[...
         return found
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if since and ConfigStack().top().compute_capability < divmod(since, 10):
+            return context.get_dummy_value()
         inputs = operands(context, builder, signature, values)
         outputs = [context.get_value_type(kind(letter)) for letter in gives]
         returned = ir.LiteralStructType(outputs) if outputs[1:] else [*outputs, ir.VoidType()][0]

@@ -94,7 +94,7 @@ def warp_maximum(value: float) -> float:
 # Floats in global memory. Accesses to four need an address that is a multiple of 16.
 
 
-def loads(hint: str) -> tuple[Any, Any]:
+def _loads(hint: str) -> tuple[Any, Any]:
     """Guarded loads of one float and of four, with a cache hint."""
 
     @instruction(
@@ -119,12 +119,14 @@ def loads(hint: str) -> tuple[Any, Any]:
     return load1, load4
 
 
-def stores(hint: str) -> Any:
-    @instruction(f"st.global{hint}.v4.f32 [$0], {{$1, $2, $3, $4}};", "", "pffff")
-    def store4(out: Any, index: int, a: float, b: float, c: float, d: float) -> None:
-        out.run(index, 4)[:] = a, b, c, d
+load1, load4 = _loads("")
+# These tell the caches that the data will not be read again.
+stream1, stream4 = _loads(".L1::no_allocate")
 
-    return store4
+
+@instruction("st.global.v4.f32 [$0], {$1, $2, $3, $4};", "", "pffff")
+def store4(out: Any, index: int, a: float, b: float, c: float, d: float) -> None:
+    out.run(index, 4)[:] = a, b, c, d
 
 
 @instruction("red.global.add.f32 [$0], $1;", "", "pf")
@@ -138,6 +140,13 @@ def add_to(x: Any, index: int, value: float) -> None:
 def prefetch(x: Any, index: int) -> None:
     """Starts fetching x[index] into L2. L2 is coherent, so a later load still sees any write."""
     x.run(index, 1)
+
+
+@instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", "", "pr", hint_since=90)
+def prefetch_run(x: Any, index: int, nbytes: int) -> None:
+    """The same for a run of bytes, whose address and length must be multiples of 16."""
+    for at in (0, nbytes - 16):
+        x.run(index + at // x.items.itemsize, 16 // x.items.itemsize)
 
 
 # Bytes at raw addresses

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from perfkit.device.base import Job, Memory, Work, host_bytes
-from perfkit.device.views import View, is_launcher, view_of
+from perfkit.device.views import View, is_float, is_launcher, view_of
 from perfkit.errors import UsageError
 from perfkit.harness import calls
 from perfkit.harness.calls import require
@@ -212,10 +212,12 @@ def _stray(operand: Operand, byte: int) -> Fault:
 def _result_view(name: str, value: Any, layout: Layout) -> View:
     if isinstance(value, np.generic):
         value = np.asarray(value)
-    elif isinstance(value, numbers.Real):  # A Python number has no type to get wrong.
-        value = np.asarray(
-            value, layout.dtype if isinstance(value, int) or layout.dtype.kind in "fV" else None
-        )
+    elif isinstance(value, numbers.Real):
+        # A Python number has no width to get wrong, only a kind.
+        value = np.asarray(value)
+        if is_float(layout.dtype) or (value.dtype.kind == "i" and layout.dtype.kind in "iu"):
+            narrowed = value.astype(layout.dtype)
+            value = narrowed if is_float(layout.dtype) or narrowed == value else value
     try:
         view = view_of(value, f"its result {name!r}")
     except UsageError as error:

@@ -10,7 +10,7 @@ import numpy as np
 
 from perfkit.device.views import is_float
 from perfkit.errors import UsageError, describe, unknown
-from perfkit.harness import calls, tolerance
+from perfkit.harness import calls, conditioning, tolerance
 from perfkit.harness.calls import require
 from perfkit.harness.layout import Layout
 from perfkit.harness.problem import Output, Problem, Shape, with_defaults
@@ -19,7 +19,6 @@ from perfkit.harness.variant import Scratch, Variant
 from perfkit.runs.records import shape_text
 
 RESERVED = ("stream", "streams")
-NUDGE = 2.0**-30
 # Where each of the generator's common methods takes its size.
 SIZE_POSITIONS = {"standard_normal": 0, "random": 0, "normal": 2, "uniform": 2, "integers": 2}
 
@@ -104,24 +103,24 @@ class Case:
         for name in problem.inplace:
             if name not in self.arrays:
                 raise unknown("in-place input", name, self.arrays)
-        self._allowed: dict[tuple[str, Tolerance | None], np.ndarray] = {}
+        self._allowed: dict[tuple[str, Tolerance | None, bool], np.ndarray] = {}
         self._prepared: dict[Callable[..., Any], dict[str, Any]] = {}
 
     def another_draw(self) -> "Case":
         return Case(self.problem, self.shape, self.seed, self.draw + 1)
 
-    def _on_wide_inputs(self, part: str, change: Callable[[Any], Any] = _widened) -> Any:
+    def _on_wide_inputs(self, part: str, replaced: Mapping[str, np.ndarray]) -> Any:
         fn, what = getattr(self.problem, part), self.problem.part(part)
         names = calls.taken(fn, what, self.inputs, self.keys)
-        inputs = {name: change(value) for name, value in self.inputs.items() if name in names}
+        inputs = {k: _widened(v) for k, v in {**self.inputs, **replaced}.items() if k in names}
         with np.errstate(all="ignore"):
             return calls.call(fn, what, inputs, self.keys)
 
-    def _answer(self, change: Callable[[Any], Any] = _widened) -> dict[str, np.ndarray]:
+    def _answer(self, replaced: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         what, inplace = self.problem.part("reference"), self.problem.inplace
-        found = self._on_wide_inputs("reference", change)
+        found = self._on_wide_inputs("reference", replaced)
         if not isinstance(found, Mapping):
-            single = found is not None and not isinstance(found, tuple)
+            single = found is not None and not isinstance(found, tuple | list)
             require(single, f"{what} must return an array, or a dict of names to arrays.")
             found = {inplace[0] if len(inplace) == 1 else "out": found}
         answer = checked_values({name: np.asarray(value) for name, value in found.items()}, what)
@@ -130,7 +129,7 @@ class Case:
 
     @functools.cached_property
     def expected(self) -> dict[str, np.ndarray]:
-        return self._answer() if self.problem.reference else {}
+        return self._answer({}) if self.problem.reference else {}
 
     @functools.cached_property
     def outputs(self) -> dict[str, Layout]:
@@ -147,25 +146,28 @@ class Case:
         return {name: self._layout(name, declared.get(name)) for name in names}
 
     def _layout(self, name: str, declared: Any) -> Layout:
-        what, expected = f"Output {name!r} of {self.problem.name!r}", self.expected.get(name)
+        what, expected = f"output {name!r} of {self.problem.name!r}", self.expected.get(name)
         output = declared if isinstance(declared, Output) else Output(declared)
         if name in self.problem.inplace:
             layout = Layout.of(self.arrays[name])
         else:
-            require(name not in self.inputs, f"{what} is also an input. Say inplace=[{name!r}].")
+            require(
+                name not in self.inputs, f"The {what} is also an input. Say inplace=[{name!r}]."
+            )
             shape = getattr(expected, "shape", None) if output.shape is None else output.shape
-            require(shape is not None, f"{what} needs a shape, as there is no reference.")
-            shape = tuple(np.atleast_1d(np.array(shape, int)).tolist()) or (1,)
+            require(shape is not None, f"The {what} needs a shape, as there is no reference.")
+            shape = _counts(shape, f"The shape of {what}") or (1,)
             layout = Layout.packed(shape, self._dtype(what, output.dtype, expected))
             if output.strides is not None:
-                strides = tuple(int(step) * layout.dtype.itemsize for step in output.strides)
+                steps = _counts(output.strides, f"The strides of {what}")
+                strides = tuple(step * layout.dtype.itemsize for step in steps)
                 require(
-                    _separate(shape, strides, layout.dtype.itemsize), f"{what} has bad strides."
+                    _separate(shape, strides, layout.dtype.itemsize), f"The {what} has bad strides."
                 )
                 layout = Layout(shape, layout.dtype, strides)
         if expected is not None:
             both = f"{layout.shape}, and the reference gives {expected.shape}"
-            require(layout.shape == expected.shape, f"{what} has the shape {both}.")
+            require(layout.shape == expected.shape, f"The {what} has the shape {both}.")
         return layout
 
     def _dtype(self, what: str, declared: Any, expected: np.ndarray | None) -> np.dtype:
@@ -173,8 +175,8 @@ class Case:
             try:
                 dtype = np.dtype(declared)
             except TypeError:
-                raise UsageError(f"{what} has the type {declared!r}. {TYPES}") from None
-            require(_supported(dtype), f"{what} has the type {dtype}. {TYPES}")
+                raise UsageError(f"The {what} has the type {declared!r}. {TYPES}") from None
+            require(_supported(dtype), f"The {what} has the type {dtype}. {TYPES}")
             return dtype
         if expected is not None and not is_float(expected.dtype):
             return expected.dtype
@@ -214,27 +216,28 @@ class Case:
             self._prepared[prepare] = made
         return self._prepared[prepare]
 
-    def allowed(self, name: str, given: Tolerance | None) -> np.ndarray:
-        """The largest error that each element of an output may have."""
-        if (name, given) not in self._allowed:
-            expected = self.expected[name]
-            self._allowed[name, given] = given.allowed(expected) if given else self._default(name)
-        return self._allowed[name, given]
+    def allowed(self, name: str, given: Tolerance | None, conditioned: bool = False) -> np.ndarray:
+        """The largest error that each element of an output may have.
 
-    def _default(self, name: str) -> np.ndarray:
-        size = tolerance.sizes(self.expected[name])
-        magnitude: Any = self._given_magnitude(name) if self.problem.magnitude else None
-        if magnitude is None:
-            work = max([(self.flops or 0) / 2, *(array.size for array in self.arrays.values())])
-            terms = work / max(sum(each.size for each in self.expected.values()), 1)
-            if size.size < min((each.size for each in self.arrays.values()), default=0):
-                terms = max(terms, max(a.size for a in self.arrays.values()) / max(size.size, 1))
-            magnitude = tolerance.terms_magnitude(size, terms, lambda: self._sensitivity[name])
-        rows = [max(array.shape) for array in self.arrays.values() if array.ndim > 1]
-        return tolerance.default_allowed(size, self.outputs[name].dtype, magnitude, max([0, *rows]))
+        The `conditioned` default is the wider one, and costs several more runs of the reference.
+        """
+        key, dtype = (name, given, conditioned), self.outputs[name].dtype
+        if key in self._allowed:
+            return self._allowed[key]
+        if given:
+            found = given.allowed(self.expected[name])
+        elif conditioned:
+            size, probed = tolerance.sizes(self.expected[name]), self._conditioning[name]
+            found = self.allowed(name, None) + tolerance.conditioned_extra(size, dtype, *probed)
+        else:
+            magnitude = self._given_magnitude(name) if self.problem.magnitude else None
+            found = tolerance.default_allowed(
+                tolerance.sizes(self.expected[name]), dtype, magnitude
+            )
+        return self._allowed.setdefault(key, found)
 
     def _given_magnitude(self, name: str) -> np.ndarray | None:
-        given = self._on_wide_inputs("magnitude")
+        given = self._on_wide_inputs("magnitude", {})
         given = given.get(name) if isinstance(given, Mapping) else given
         if given is None:
             return None
@@ -247,27 +250,16 @@ class Case:
             ) from None
 
     @functools.cached_property
-    def _sensitivity(self) -> dict[str, float]:
-        """How far a typical output moves, per relative change of every float input."""
-        rng = np.random.default_rng(self.seed)
+    def _conditioning(self) -> dict[str, tuple[np.ndarray, float]]:
+        floats = {name: array for name, array in self.arrays.items() if is_float(array.dtype)}
+        return conditioning.probe(self._answer, floats, self.expected, self.seed)
 
-        def nudged(value: Any) -> Any:
-            value = _widened(value)
-            if isinstance(value, np.ndarray) and is_float(value.dtype):
-                value *= 1 + NUDGE * rng.uniform(-2, 2, value.shape)
-            return value
 
-        try:
-            moved = self._answer(nudged)
-        except UsageError:  # The reference insists on something that the nudge broke.
-            moved = self.expected
-        with np.errstate(all="ignore"):
-            return {
-                name: tolerance.typical(tolerance.sizes(moved[name] - before)) / NUDGE
-                if is_float(before.dtype) and moved[name].shape == before.shape
-                else 0.0
-                for name, before in self.expected.items()
-            }
+def _counts(value: Any, what: str) -> tuple[int, ...]:
+    items = list(value) if np.iterable(value) else [value]
+    usable = all(isinstance(item, numbers.Integral) and int(item) >= 0 for item in items)
+    require(usable, f"{what} must be whole numbers, not {value!r}.")
+    return tuple(map(int, items))
 
 
 def _separate(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:

@@ -6,7 +6,6 @@ import uuid
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from perfkit.harness.problem import Problem
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.staging import Buffers, Staged
 from perfkit.harness.sweep import Sweep, find_device
-from perfkit.runs.journal import Journal
+from perfkit.runs.journal import Journal, as_path
 from perfkit.runs.run import Run
 
 # Two sweeps at once would disturb each other's times, and they share one stream.
@@ -76,7 +75,7 @@ def compare(
 def open_journal(save: str | os.PathLike[str] | None) -> Journal:
     """A run that is not to be saved is still written down, in case it is cut off."""
     if save is not None:
-        return Journal(Path(save))
+        return Journal(as_path(save))
     return Journal(cache_folder() / "runs" / f"{uuid.uuid4().hex[:8]}.jsonl", wanted=False)
 
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 LOADED = ("input", *WRITTEN)
 ELSEWHERE = "it leaves work running on another stream, or skips work while it is captured"
+# A variant must be far slower on this many new draws in a row before it counts as remembering.
+LOOKUP_DRAWS = 5
 REMEDY = "Launch on the stream that it is given, or fork from that stream and join it again"
 
 
@@ -70,6 +72,8 @@ class Gate:
         _, first_result = self._launch(before)
         first_outputs = before.read(buffers, 0, first_result)
         first_figures = before.judge(first_outputs)
+        before.accept(buffers, first_result)
+        seen_us = self._warm_launch_us(before)
         host_us, result = self._launch(binding)
         outputs = binding.read(buffers, 0, result)
         try:
@@ -95,6 +99,10 @@ class Gate:
         self.device.copy(spoilers)
         self.device.synchronize()
 
+        self._launch_over_old_answer(before)
+        if _far_slower(host_us, seen_us) and binding.scalars == before.scalars:
+            self._rule_out_lookup(binding)
+
         entrant = Entrant(binding, host_us, figures)
         if self.device.card.kind == "gpu":
             self._find_clock(cast("Gpu", self.device), entrant, before)
@@ -106,6 +114,39 @@ class Gate:
         self.device.copy(binding.loads(self.buffers, 1, *LOADED))
         once = Once(binding, self.buffers)
         return self.device.time_host(once), once.result
+
+    def _warm_launch_us(self, binding: Binding) -> float:
+        """The first call after other work finds the host's caches cold, so this times a second."""
+        self._launch(binding)
+        return self._launch(binding)[0]
+
+    def _launch_over_old_answer(self, binding: Binding) -> None:
+        """A sample's later launches find an answer in the outputs, and must not rest on that."""
+        self.device.copy(binding.loads(self.buffers, 1, "input", "inplace"))
+        once = Once(binding, self.buffers)
+        self.device.time_host(once)
+        try:
+            binding.verify(self.buffers, [once.result], 0, values=True)
+        except Fault as fault:
+            cause = "on a later call, with the last answer still in its outputs"
+            raise Fault(f"{cause}: {fault}", fault.figures) from None
+        self.device.copy(binding.spoilers(self.buffers, [once.result]))
+        self.device.synchronize()
+
+    def _rule_out_lookup(self, seen: Binding) -> None:
+        """One that looks its answer up by its inputs is always right. Only its time betrays it."""
+        case = self.other.case
+        for _ in range(LOOKUP_DRAWS):
+            case = case.another_draw()
+            binding = Binding(Staged(self.device, case), seen.variant)
+            self._warm_launch_us(seen)
+            new_us, seen_us = self._launch(binding)[0], self._launch(binding)[0]
+            if not _far_slower(new_us, seen_us):
+                return
+        raise Fault(
+            f"it remembers its answers: new inputs take it {new_us:,.0f} µs, and the same ones "
+            f"again {seen_us:,.0f} µs. Move work that may be kept into `prepare`"
+        )
 
     def _compare_bits(
         self, binding: Binding, outputs: Mapping[str, np.ndarray], figures: dict[str, Any]
@@ -166,6 +207,10 @@ class Gate:
             return
         entrant.binding.verify(self.buffers, [once.result], 0, values=True)
         entrant.clock, entrant.device_us = "held", us
+
+
+def _far_slower(us: float, than_us: float) -> bool:
+    return us > 2 * than_us + 30
 
 
 class Once:

@@ -34,7 +34,9 @@ def judge(case: Case, outputs: Outputs, tolerance: Tolerance | None) -> dict[str
         reason = _own_check(case, outputs)
     else:
         for name, got in outputs.items():
-            found, ratio, error = _compare(case, name, got, tolerance)
+            found, ratio, error = _compare(case, name, got, tolerance, conditioned=False)
+            if found and tolerance is None and is_float(got.dtype):
+                found, ratio, error = _compare(case, name, got, None, conditioned=True)
             figures["error_ratio"] = max(ratio, figures.get("error_ratio", 0.0))
             figures["max_error"] = max(error, figures.get("max_error", 0.0))
             reason = reason or found
@@ -96,12 +98,12 @@ def _own_check(case: Case, outputs: Outputs) -> str | None:
 
 
 def _compare(
-    case: Case, name: str, got: np.ndarray, tolerance: Tolerance | None
+    case: Case, name: str, got: np.ndarray, tolerance: Tolerance | None, conditioned: bool
 ) -> tuple[str | None, float, float]:
     """Why an output is wrong, if it is; its worst error over tolerance; and its largest error."""
     shape, got, want = got.shape, got.reshape(-1), case.expected[name].reshape(-1)
     exact = not is_float(got.dtype) and (tolerance is None or tolerance == Tolerance())
-    allowed = np.broadcast_to(0.0, got.shape) if exact else case.allowed(name, tolerance).ravel()
+    allowed = np.zeros(got.size) if exact else case.allowed(name, tolerance, conditioned).ravel()
     wrong = np.zeros(got.size, bool)
     worst = largest = 0.0
     with np.errstate(all="ignore"):

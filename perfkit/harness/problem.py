@@ -14,6 +14,8 @@ from perfkit.harness.calls import require
 from perfkit.harness.tolerance import Tolerance, as_tolerance
 
 Shape = dict[str, Any]
+# The compute roofs that are measured. With "none", only the memory roofs apply.
+UNITS = ("fp32", "none")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Problem:
     observe(**inputs, **outputs): a dict of small figures, recorded with each variant's gate.
     identical: all variants must give the same bits.
     ranks: how many streams a variant that names `streams` gets.
-    unit: the measured compute roof that applies.
+    unit: the measured compute roof that applies, "fp32" or "none".
     """
 
     name: str
@@ -73,8 +75,11 @@ class Problem:
             bool(checkable), f"Problem {self.name!r} needs a reference, or a check and outputs."
         )
         require(isinstance(self.ranks, int) and self.ranks > 0, "ranks must be 1 or more.")
-        names = (self.inplace,) if isinstance(self.inplace, str) else tuple(self.inplace)
-        object.__setattr__(self, "inplace", names)
+        names = (self.inplace,) if isinstance(self.inplace, str) else self.inplace or ()
+        require(np.iterable(names), f"inplace must name inputs, such as ['x'], not {names!r}.")
+        if self.unit not in UNITS:
+            raise unknown("unit", self.unit, UNITS)
+        object.__setattr__(self, "inplace", tuple(names))
         object.__setattr__(self, "tolerance", as_tolerance(self.tolerance))
 
     def part(self, name: str) -> str:

@@ -1,6 +1,6 @@
 """Serves a sweep from a recording. It makes no inputs, compiles nothing and imports no peer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from perfkit.runs.entries import Entry
 from perfkit.runs.records import GPU_MODES, Record, shape_text
@@ -9,10 +9,13 @@ from perfkit.runs.run import Run
 MISSING = "not in the recording"
 
 
-def replay(recording: Run, declared: Record) -> tuple[list[Record], list[str]]:
+def replay(
+    recording: Run, declared: Record, changed: Sequence[str] = ()
+) -> tuple[list[Record], list[str]]:
     """The records that answer a sweep's declaration, and what the reader must be told of them.
 
-    A row that the recording does not hold is skipped. One whose code has changed is marked stale.
+    A row that the recording does not hold is skipped. One whose code has changed is marked stale,
+    unless parameters have `changed` too: they may be the cause, so such a row is not served at all.
     """
     problem, names = declared["problem"], [variant["name"] for variant in declared["variants"]]
     candidates: dict[str, list[Entry]] = {}
@@ -25,7 +28,11 @@ def replay(recording: Run, declared: Record) -> tuple[list[Record], list[str]]:
         for text in map(shape_text, declared["shapes"])
         if text in candidates
     }
+    if changed:
+        chosen = {text: entry for text, entry in chosen.items() if not _differs(entry, declared)}
     notes = _gaps(declared, chosen)
+    if changed and notes:
+        notes.insert(0, f"the recording was made with another {' and '.join(changed)}")
     sweep = dict(declared)
     if chosen:
         recorded = next(iter(chosen.values())).sweep
@@ -45,9 +52,16 @@ def replay(recording: Run, declared: Record) -> tuple[list[Record], list[str]]:
     return records, notes
 
 
-def _fit(entry: Entry, declared: Record) -> tuple[int, int, int]:
+def _differs(entry: Entry, declared: Record) -> int:
+    """How many of the variants that both have were recorded from other code."""
+    pairs = ((each, entry.variants.get(each["name"], each)) for each in declared["variants"])
+    return sum(ours["fingerprint"] != theirs["fingerprint"] for ours, theirs in pairs)
+
+
+def _fit(entry: Entry, declared: Record) -> tuple[int, ...]:
     shared = sum(variant["name"] in entry.variants for variant in declared["variants"])
-    return shared, len(set(declared["modes"]) & set(entry.modes)), -len(entry.variants)
+    modes = len(set(declared["modes"]) & set(entry.modes))
+    return shared, -_differs(entry, declared), modes, -len(entry.variants)
 
 
 def _as_recorded(variant: Record, chosen: dict[str, Entry]) -> Record:

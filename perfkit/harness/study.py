@@ -130,7 +130,7 @@ class Study:
         if self._measuring:
             self._measure(lambda: sweep.measure(self._measuring or "", self._recorder))
         else:
-            records, notes = replay(self._recording, sweep.declaration())
+            records, notes = replay(self._recording, sweep.declaration(), self._changed())
             self._records += records
             self._note(notes)
         roofs = [record for record in self._records[:start] if record["record"] == "roof"]
@@ -147,13 +147,22 @@ class Study:
             self._measure(lambda: emit("observation", name=name, fingerprint=mark, value=fn()))
             return self._records[-1]["value"]
         held = [each for each in self._recording._of_kind("observation") if each["name"] == name]
-        if not held:
+        same = [each for each in held if each["fingerprint"] == mark]
+        if not held or (self._changed() and not same):
             self._note([f"the recording lacks the observation {name}"])
             return None
-        if held[-1]["fingerprint"] != mark:
+        if not same:
             self._note([f"the code of the observation {name} has changed since it was recorded"])
-        self._records.append(held[-1])
-        return held[-1]["value"]
+        served = [each for each in self._records if each["record"] == "observation"]
+        unserved = [each for each in same if not any(each is other for other in served)]
+        self._records.append(unserved[0] if unserved else (same or held)[-1])
+        return self._records[-1]["value"]
+
+    def _changed(self) -> list[str]:
+        """The parameters that `perfkit report` was given, and that the recording did not have."""
+        recorded = self._recording.info.get("parameters", {})
+        given = plain(self._orders.parameters, scrub=True)
+        return [name for name, value in given.items() if value != recorded.get(name)]
 
     def _measure(self, work: Callable[[], None]) -> None:
         with ONE_AT_A_TIME:

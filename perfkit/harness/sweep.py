@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 from tqdm import tqdm
 
 from perfkit.device import cpu
@@ -32,7 +33,10 @@ if TYPE_CHECKING:
 
 # The code that decides what a recorded row says. A change to it makes every recording stale.
 METHOD = (
-    *(f"perfkit.harness.{name}" for name in ("binding", "case", "gate", "judge", "layout")),
+    *(
+        f"perfkit.harness.{name}"
+        for name in ("binding", "case", "conditioning", "gate", "judge", "layout")
+    ),
     *(f"perfkit.harness.{name}" for name in ("sampler", "staging", "timing", "tolerance")),
     *(f"perfkit.device.{name}" for name in ("base", "gpu", "gpu_roofs", "graphs", "service")),
 )
@@ -170,7 +174,9 @@ class Sweep:
         other = case.another_draw()
         own = {v.name: case.cost(v.bytes, v.part("bytes")) for v in self.variants if v.bytes}
         _ = case.outputs, other.outputs  # A fault in the reference is no variant's.
-        emit("case", bytes=case.bytes, flops=case.flops, probe_bytes=own)
+        pairs = [(array, other.arrays.get(name, ())) for name, array in case.arrays.items()]
+        same = bool(pairs) and all(np.array_equal(first, second) for first, second in pairs)
+        emit("case", bytes=case.bytes, flops=case.flops, probe_bytes=own, same_draws=same)
         gate = Gate(Staged(device, case), Staged(device, other))
         entrants = []
         for variant in self.variants:

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 import ml_dtypes
@@ -14,12 +13,14 @@ from perfkit.harness.calls import require
 EPS_OF_VALUE = 64
 EPS_OF_TERMS = 16
 # Types of 16 bits are taken to accumulate in float32, and to be rounded a few times on top.
-ROUNDINGS_OF_VALUE = 4
-ROUNDINGS_OF_TERMS = 1
+ROUNDINGS = 2.5
+# A few huge outputs may not raise the terms' magnitude further above the typical one than this.
+OUTLIER = 64
 # From this many terms an output on, the problem counts as a reduction.
 REDUCTION = 16
-# A few huge outputs may not raise the terms' magnitude further above the typical one than this.
-OUTLIER = 1024
+# However ill-conditioned a problem, its terms count as at most this many times its outputs.
+# Otherwise zeros could pass. The second figure is for types of 16 bits.
+WORST_CONDITION, WORST_NARROW_CONDITION = 512, 8
 SAMPLE = 1 << 16
 
 
@@ -73,40 +74,42 @@ def rms(size: np.ndarray) -> float:
 
 
 def typical(size: np.ndarray) -> float:
-    """The median of the non-zero magnitudes."""
-    some = size.reshape(-1)[:: size.size // SAMPLE | 1]
-    return float(np.median(some[some > 0])) if some.any() else 0.0
+    """The median of the distinct non-zero magnitudes. A mask's constant counts only once."""
+    fraction, exponent = np.frexp(size.reshape(-1)[:: size.size // SAMPLE | 1])
+    distinct = np.unique(np.ldexp(np.trunc(fraction * 2**20) / 2**20, exponent))
+    return float(np.median(distinct[distinct > 0])) if distinct.any() else 0.0
 
 
-def terms_magnitude(size: np.ndarray, terms: float, sensitivity: Callable[[], float]) -> float:
-    """The size of the terms that make up an output, where the problem does not say.
-
-    It is the outputs' RMS, with two exceptions: outliers may not inflate it, and cancellation in
-    a reduction may not hide it. `sensitivity()` is how far a typical output moves, per relative
-    change of the inputs. Rounding errors grow with the square root of the count of terms.
-    """
-    magnitude, usual = rms(size), typical(size)
-    skewed = magnitude > OUTLIER * usual
-    if skewed or terms >= REDUCTION:
-        moved = sensitivity()
-        magnitude = min(magnitude, OUTLIER * max(usual, moved))
-        if terms >= REDUCTION:
-            magnitude = max(magnitude, moved)
-    return magnitude * max(1, math.sqrt(terms) / 8)
+def _working(dtype: np.dtype) -> np.finfo:
+    return np.finfo(np.float64 if dtype.itemsize == 8 else np.float32)
 
 
-def default_allowed(
-    size: np.ndarray, dtype: np.dtype, magnitude: np.ndarray | float, longest_row: int
-) -> np.ndarray:
-    """A few eps of each true value, plus some of the terms' magnitude.
-
-    An output may be scaled by a sum over a row, so long rows widen the first part.
-    """
-    own, working = ml_dtypes.finfo(dtype), np.finfo(np.float64 if dtype.itemsize == 8 else "f4")
-    of_value = float(working.eps) * max(EPS_OF_VALUE, math.sqrt(longest_row))
-    allowed = of_value * size
-    allowed += EPS_OF_TERMS * float(working.eps) * magnitude + float(working.tiny)
+def default_allowed(size: np.ndarray, dtype: np.dtype, magnitude: np.ndarray | None) -> np.ndarray:
+    """A few eps of each true value, plus some of the terms' magnitude: by default, the RMS."""
+    own, working = ml_dtypes.finfo(dtype), _working(dtype)
+    terms = min(rms(size), OUTLIER * typical(size)) if magnitude is None else magnitude
+    allowed = EPS_OF_VALUE * float(working.eps) * size
+    allowed += EPS_OF_TERMS * float(working.eps) * terms + float(working.tiny)
     if dtype.itemsize < 4:
-        allowed += ROUNDINGS_OF_VALUE * float(own.eps) * size + float(own.smallest_subnormal)
-        allowed += ROUNDINGS_OF_TERMS * float(own.eps) * np.minimum(magnitude, rms(size))
+        allowed += ROUNDINGS * float(own.eps) * size + float(own.smallest_subnormal)
     return allowed
+
+
+def conditioned_extra(
+    size: np.ndarray, dtype: np.dtype, sensitivity: np.ndarray, terms: float
+) -> np.ndarray:
+    """What cancellation and long sums add to the default.
+
+    An honest kernel is as right as if its inputs were off by a few eps, which moves each output by
+    that times its `sensitivity`. Rounding errors grow with the root of the count of `terms`.
+    """
+    usual = typical(sensitivity)
+    # Each element's figure comes from a few random trials, so it may be low by chance.
+    moved = np.maximum(sensitivity, np.where(sensitivity > 0, usual, 0))
+    scale = size + max(rms(size), usual if terms >= REDUCTION else 0)
+    count = max(EPS_OF_TERMS, 2 * math.sqrt(terms))
+    extra = count * float(_working(dtype).eps) * np.clip(moved, size, WORST_CONDITION * scale)
+    if dtype.itemsize < 4:
+        beyond = np.clip(moved - size, 0, WORST_NARROW_CONDITION * scale)
+        extra += ROUNDINGS * float(ml_dtypes.finfo(dtype).eps) * beyond
+    return extra

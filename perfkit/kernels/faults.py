@@ -122,12 +122,17 @@ def remembering() -> Callable[..., None]:
     return remember
 
 
+def resting(x: Any, out: Any, size: float, stream: Any) -> None:
+    if math.isnan(out[0, 0]):
+        compute(x, out, size, stream=stream)
+
+
 def tiring() -> Callable[..., None]:
     _calls: dict[Any, int] = {}
 
     def tire(x: Any, out: Any, size: float, stream: Any) -> None:
         calls = _calls[x.shape, size] = _calls.get((x.shape, size), 0) + 1
-        rows = len(x) if calls < 10 else len(x) // 2
+        rows = len(x) if calls < 40 else len(x) // 2
         compute(x[:rows], out[:rows], size, stream=stream)
 
     return tire
@@ -183,7 +188,8 @@ def wrong() -> list[Variant]:
         "into_padding": (with_fault(PAD), "Also writes into the gap between two rows."),
         "into_input": (with_fault(INPUT), "Also overwrites one input."),
         "remembers": (remembering(), "Always answers for the first inputs that it saw."),
-        "tires": (tiring(), "Does half the work from its tenth call on."),
+        "rests": (resting, "Does nothing if its output already holds numbers."),
+        "tires": (tiring(), "Does half the work from its fortieth call on."),
         "other_stream": (other_stream, "Launches on a stream of its own, and does not wait."),
         "half_elsewhere": (half_elsewhere, "Launches half its work on a stream of its own."),
         "never_joins": (never_joins, "Forks a stream properly, and never joins it."),

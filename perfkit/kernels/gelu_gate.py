@@ -11,7 +11,8 @@ from perfkit.device.kernel import Kernel, Launch, launcher, specialized
 from perfkit.device.ptx import f32
 from perfkit.device.views import View
 from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import elementwise
+from perfkit.kernels.parts import elementwise, traffic
+from perfkit.kernels.parts.elementwise import Tile
 from perfkit.kernels.parts.ladder import ladder
 
 A = math.sqrt(2 / math.pi)
@@ -23,7 +24,7 @@ def reference(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return gate / 2 * (1 + np.tanh(gate * (A + B * gate * gate))) * up
 
 
-problem = Problem("gelu_gate", elementwise.gate_inputs, reference, flops=lambda n: 9 * n)
+problem = Problem("gelu_gate", elementwise.inputs, reference, flops=lambda n: 9 * n)
 
 
 @device_function
@@ -39,43 +40,36 @@ def fast_gelu(x: float) -> float:
 
 
 @specialized
-def gelu_gate(
-    fast: bool,
-    pdl: int,
-    width: int,
-    per: int,
-    threads: int,
-    lh: str = "",
-    sh: str = "",
-    full: bool = False,
-) -> Kernel:
-    return elementwise.gate_kernel(
-        fast_gelu if fast else precise_gelu, width, per, threads, pdl, lh, sh, full
-    )
+def gelu_gate(fast: bool, pdl: bool, tile: Tile) -> Kernel:
+    return elementwise.gate_kernel(fast_gelu if fast else precise_gelu, tile, pdl)
+
+
+def plan(tile: Tile, *arrays: View, fast: bool = False, pdl: bool = False) -> list[Launch]:
+    return elementwise.launches(partial(gelu_gate, fast, pdl), tile, *arrays)
 
 
 @launcher
 def per_element(gate: View, up: View, out: View) -> list[Launch]:
     """A thread for each element, with the mathematics library's precise functions."""
-    return elementwise.gate_launches(partial(gelu_gate, False, False), gate, up, out, False, 1, 256)
+    return plan(elementwise.SCALAR, gate, up, out)
 
 
 @launcher
 def wide_loads(gate: View, up: View, out: View) -> list[Launch]:
     """Moves 16 bytes at once, which puts four times as many bytes in flight."""
-    return elementwise.gate_launches(partial(gelu_gate, False, False), gate, up, out, True, 1, 256)
+    return plan(elementwise.WIDE, gate, up, out)
 
 
 @launcher
 def tuned(gate: View, up: View, out: View) -> list[Launch]:
     """Uses the hardware's own exp2 and reciprocal, and sizes its blocks to the work."""
-    return elementwise.gate_launches(partial(gelu_gate, True, False), gate, up, out, True, 1, 256)
+    return plan(elementwise.fitted(gate.size), gate, up, out, fast=True)
 
 
 @launcher
 def tuned_pdl(gate: View, up: View, out: View) -> list[Launch]:
-    """`tuned`, started while the launch before it ends, and prefetching into L2 as it waits."""
-    return elementwise.gate_launches(partial(gelu_gate, True, 2), gate, up, out, True, 1, 256)
+    """`tuned`, started while the launch before it ends."""
+    return plan(elementwise.fitted(gate.size), gate, up, out, fast=True, pdl=True)
 
 
-variants = ladder(elementwise.gate_blanks, per_element, wide_loads, tuned, tuned_pdl)
+variants = [*ladder(elementwise.blanks, per_element, wide_loads, tuned, tuned_pdl), traffic.pairs]

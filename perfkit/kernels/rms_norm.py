@@ -10,7 +10,7 @@ from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
 from perfkit.device.ptx import f32
 from perfkit.device.views import View, blank
 from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import operands, rowwise
+from perfkit.kernels.parts import operands, rowwise, traffic
 from perfkit.kernels.parts.ladder import ladder
 from perfkit.kernels.parts.rowwise import Tiling
 
@@ -33,12 +33,12 @@ problem = Problem(
 
 
 @specialized
-def normalize(shape: Tiling, held: bool, pdl: int) -> Kernel:
+def normalize(shape: Tiling, held: bool, pdl: bool) -> Kernel:
     """One pass for the squares and one to write. If one span holds the row, `held` keeps it, and
     its weights, in registers between the two, so that the second pass waits for nothing."""
     count, span = shape.per * shape.width, shape.span
     place, start, load, store, prefetch = rowwise.access(shape)
-    load_w = rowwise.access(shape._replace(lh="")).load
+    look_ahead = rowwise.looking_ahead(shape)
     wait, row_sum = rowwise.after_previous(shape, pdl), rowwise.across_row("sum", shape.lanes)
 
     def kernel(
@@ -55,14 +55,16 @@ def normalize(shape: Tiling, held: bool, pdl: int) -> Kernel:
         values, weights = cuda.local.array(count, f32), cuda.local.array(count, f32)
         slots = cuda.shared.array(32, f32)
         row, col, length = place(rows, cols)
-        if pdl >= 2 and row == 0:
+        if pdl and row == 0:
             prefetch(weight, 0, col, length)
         wait(x, start(row, x_pitch), col, length)
+        if held:
+            look_ahead(x, row, rows, cols, x_pitch)
         squares, at = f32(0), col
         while True:
             load(values, x, start(row, x_pitch), at, length, 0)
-            if held == 1:
-                load_w(weights, weight, 0, at, length, 0)
+            if held:
+                load(weights, weight, 0, at, length, 0)
             for i in range(count):
                 squares = ptx.fma(values[i], values[i], squares)
             at += span
@@ -72,8 +74,7 @@ def normalize(shape: Tiling, held: bool, pdl: int) -> Kernel:
         while True:
             if not held:
                 load(values, x, start(row, x_pitch), at, length, 0)
-            if held != 1:
-                load_w(weights, weight, 0, at, length, 0)
+                load(weights, weight, 0, at, length, 0)
             for i in range(count):
                 values[i] = values[i] * scale * weights[i]
             store(out, start(row, out_pitch), at, length, values)
@@ -81,7 +82,7 @@ def normalize(shape: Tiling, held: bool, pdl: int) -> Kernel:
             if held or at >= length:
                 break
 
-    return Kernel(kernel, shape.threads, pdl=bool(pdl))
+    return Kernel(kernel, shape.threads, pdl=pdl)
 
 
 def checked_width(x: View, weight: View, out: View) -> int:
@@ -91,14 +92,14 @@ def checked_width(x: View, weight: View, out: View) -> int:
 
 
 def launch(
-    shape: Tiling, held: bool, pdl: int, x: View, weight: View, out: View, eps: float
+    shape: Tiling, held: bool, pdl: bool, x: View, weight: View, out: View, eps: float
 ) -> Launch:
     rows, cols = x.shape
     sizes = rows, cols, operands.pitch(x), operands.pitch(out), 1 / max(cols, 1)
     return normalize(shape, held, pdl).over(shape.grid(rows), x, weight, out, *sizes, eps)
 
 
-def fitted(x: View, weight: View, out: View, eps: float, pdl: int) -> Launch:
+def fitted(x: View, weight: View, out: View, eps: float, pdl: bool) -> Launch:
     checked_width(x, weight, out)
     shape = rowwise.tiling(2, 4, x, weight, out)
     return launch(shape, x.shape[1] <= shape.span, pdl, x, weight, out, eps)
@@ -125,12 +126,12 @@ def tuned(x: View, weight: View, out: View, eps: float = EPS) -> Launch:
 
 @launcher
 def tuned_pdl(x: View, weight: View, out: View, eps: float = EPS) -> Launch:
-    """`tuned`, started while the launch before it ends, and prefetching into L2 as it waits."""
-    return fitted(x, weight, out, eps, pdl=2)
+    """`tuned`, started while the launch before it ends."""
+    return fitted(x, weight, out, eps, pdl=True)
 
 
 def blanks(rows: int, cols: int) -> dict[str, View]:
     return {"x": blank(rows, cols), "weight": blank(cols), "out": blank(rows, cols)}
 
 
-variants = ladder(blanks, two_pass, wide_loads, tuned, tuned_pdl)
+variants = [*ladder(blanks, two_pass, wide_loads, tuned, tuned_pdl), traffic.copies]

@@ -6,7 +6,7 @@ from perfkit.device.kernel import Launch, launcher
 from perfkit.device.views import View
 from perfkit.harness.problem import Problem
 from perfkit.harness.tolerance import Tolerance
-from perfkit.kernels.parts import row_reduce
+from perfkit.kernels.parts import row_reduce, traffic
 from perfkit.kernels.parts.ladder import ladder
 
 
@@ -43,8 +43,8 @@ def tuned(x: View, out: View) -> Launch:
 
 @launcher
 def tuned_pdl(x: View, out: View) -> Launch:
-    """`tuned`, started while the launch before it ends, and prefetching into L2 as it waits."""
-    return row_reduce.tuned("max", x, out, pdl=2)
+    """`tuned`, started while the launch before it ends."""
+    return row_reduce.tuned("max", x, out, pdl=True)
 
 
-variants = ladder(row_reduce.blanks, block_per_row, wide_loads, tuned, tuned_pdl)
+variants = [*ladder(row_reduce.blanks, block_per_row, wide_loads, tuned, tuned_pdl), traffic.reads]

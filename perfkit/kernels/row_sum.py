@@ -5,7 +5,7 @@ import numpy as np
 from perfkit.device.kernel import Launch, launcher
 from perfkit.device.views import View
 from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import row_reduce
+from perfkit.kernels.parts import row_reduce, traffic
 from perfkit.kernels.parts.ladder import ladder
 
 
@@ -41,8 +41,8 @@ def tuned(x: View, out: View) -> Launch:
 
 @launcher
 def tuned_pdl(x: View, out: View) -> Launch:
-    """`tuned`, started while the launch before it ends, and prefetching into L2 as it waits."""
-    return row_reduce.tuned("sum", x, out, pdl=2)
+    """`tuned`, started while the launch before it ends."""
+    return row_reduce.tuned("sum", x, out, pdl=True)
 
 
-variants = ladder(row_reduce.blanks, block_per_row, wide_loads, tuned, tuned_pdl)
+variants = [*ladder(row_reduce.blanks, block_per_row, wide_loads, tuned, tuned_pdl), traffic.reads]

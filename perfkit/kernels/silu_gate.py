@@ -11,7 +11,8 @@ from perfkit.device.kernel import Kernel, Launch, launcher, specialized
 from perfkit.device.ptx import f32
 from perfkit.device.views import View
 from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import elementwise
+from perfkit.kernels.parts import elementwise, traffic
+from perfkit.kernels.parts.elementwise import Tile
 from perfkit.kernels.parts.ladder import ladder
 
 LOG2_E = math.log2(math.e)
@@ -21,7 +22,7 @@ def reference(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return gate / (1 + np.exp(-gate)) * up
 
 
-problem = Problem("silu_gate", elementwise.gate_inputs, reference, flops=lambda n: 5 * n)
+problem = Problem("silu_gate", elementwise.inputs, reference, flops=lambda n: 5 * n)
 
 
 @device_function
@@ -35,43 +36,36 @@ def fast_silu(x: float) -> float:
 
 
 @specialized
-def silu_gate(
-    fast: bool,
-    pdl: int,
-    width: int,
-    per: int,
-    threads: int,
-    lh: str = "",
-    sh: str = "",
-    full: bool = False,
-) -> Kernel:
-    return elementwise.gate_kernel(
-        fast_silu if fast else precise_silu, width, per, threads, pdl, lh, sh, full
-    )
+def silu_gate(fast: bool, pdl: bool, tile: Tile) -> Kernel:
+    return elementwise.gate_kernel(fast_silu if fast else precise_silu, tile, pdl)
+
+
+def plan(tile: Tile, *arrays: View, fast: bool = False, pdl: bool = False) -> list[Launch]:
+    return elementwise.launches(partial(silu_gate, fast, pdl), tile, *arrays)
 
 
 @launcher
 def per_element(gate: View, up: View, out: View) -> list[Launch]:
     """A thread for each element, with the mathematics library's precise functions."""
-    return elementwise.gate_launches(partial(silu_gate, False, False), gate, up, out, False, 1, 256)
+    return plan(elementwise.SCALAR, gate, up, out)
 
 
 @launcher
 def wide_loads(gate: View, up: View, out: View) -> list[Launch]:
     """Moves 16 bytes at once, which puts four times as many bytes in flight."""
-    return elementwise.gate_launches(partial(silu_gate, False, False), gate, up, out, True, 1, 256)
+    return plan(elementwise.WIDE, gate, up, out)
 
 
 @launcher
 def tuned(gate: View, up: View, out: View) -> list[Launch]:
     """Uses the hardware's own exp2 and reciprocal, and sizes its blocks to the work."""
-    return elementwise.gate_launches(partial(silu_gate, True, False), gate, up, out, True, 1, 256)
+    return plan(elementwise.fitted(gate.size), gate, up, out, fast=True)
 
 
 @launcher
 def tuned_pdl(gate: View, up: View, out: View) -> list[Launch]:
-    """`tuned`, started while the launch before it ends, and prefetching into L2 as it waits."""
-    return elementwise.gate_launches(partial(silu_gate, True, 2), gate, up, out, True, 1, 256)
+    """`tuned`, started while the launch before it ends."""
+    return plan(elementwise.fitted(gate.size), gate, up, out, fast=True, pdl=True)
 
 
-variants = ladder(elementwise.gate_blanks, per_element, wide_loads, tuned, tuned_pdl)
+variants = [*ladder(elementwise.blanks, per_element, wide_loads, tuned, tuned_pdl), traffic.pairs]

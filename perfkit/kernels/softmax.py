@@ -12,7 +12,7 @@ from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
 from perfkit.device.ptx import f32
 from perfkit.device.views import View, blank
 from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import operands, rowwise
+from perfkit.kernels.parts import operands, rowwise, traffic
 from perfkit.kernels.parts.ladder import ladder
 from perfkit.kernels.parts.rowwise import Tiling
 
@@ -87,7 +87,7 @@ def row_scale(lanes: int) -> Any:
 
 
 @specialized
-def two_passes(shape: Tiling, pdl: int) -> Kernel:
+def two_passes(shape: Tiling, pdl: bool) -> Kernel:
     """Keeps a running maximum, and rescales the running sum whenever that rises."""
     count, span = shape.per * shape.width, shape.span
     place, start, load, store, _ = rowwise.access(shape)
@@ -115,13 +115,13 @@ def two_passes(shape: Tiling, pdl: int) -> Kernel:
                 values[i] = fast_exp(values[i] - top) * scale
             store(out, start(row, out_pitch), at, length, values)
 
-    return Kernel(kernel, shape.threads, since=80, pdl=bool(pdl))
+    return Kernel(kernel, shape.threads, since=80, pdl=pdl)
 
 
 @specialized
-def in_registers(shape: Tiling, pdl: int) -> Kernel:
+def in_registers(shape: Tiling, pdl: bool) -> Kernel:
     """The lanes hold the whole row, so it may be no longer than their span."""
-    count = shape.per * shape.width
+    count, look_ahead = shape.per * shape.width, rowwise.looking_ahead(shape)
     place, start, load, store, _ = rowwise.access(shape)
     wait, join = rowwise.after_previous(shape, pdl), row_scale(shape.lanes)
     warp_max = rowwise.within_warp("max", shape.lanes)
@@ -130,6 +130,7 @@ def in_registers(shape: Tiling, pdl: int) -> Kernel:
         values, slots = cuda.local.array(count, f32), cuda.shared.array(64, f32)
         row, col, length = place(rows, cols)
         wait(x, start(row, x_pitch), col, length)
+        look_ahead(x, row, rows, cols, x_pitch)
         load(values, x, start(row, x_pitch), col, length, -math.inf)
         top, total = f32(LOWEST), f32(0)
         for i in range(count):
@@ -143,18 +144,21 @@ def in_registers(shape: Tiling, pdl: int) -> Kernel:
             values[i] *= scale
         store(out, start(row, out_pitch), col, length, values)
 
-    return Kernel(kernel, shape.threads, since=80, pdl=bool(pdl))
+    return Kernel(kernel, shape.threads, since=80, pdl=pdl)
 
 
 def launch(kernel: Kernel, grid: int, x: View, out: View) -> Launch:
     return kernel.over(grid, x, out, *x.shape, operands.pitch(x), operands.pitch(out))
 
 
-def fitted(x: View, out: View, pdl: int) -> Launch:
+def fitted(x: View, out: View, pdl: bool) -> Launch:
     rows, cols = operands.matrices(x=x, out=out)
-    shape = rowwise.tiling(4, 8, x, out)
-    kernel = in_registers if cols <= shape.span else two_passes
-    return launch(kernel(shape, pdl), shape.grid(rows), x, out)
+    shape = rowwise.tiling(2, 8, x, out)
+    if cols > shape.span:
+        return launch(two_passes(shape, pdl), shape.grid(rows), x, out)
+    # In a long job, streamed lines make way for written ones, and L2 writes back less evenly.
+    shape = shape._replace(streaming=not (shape.many or pdl))
+    return launch(in_registers(shape, pdl), shape.grid(rows), x, out)
 
 
 @launcher
@@ -179,12 +183,12 @@ def tuned(x: View, out: View) -> Launch:
 
 @launcher
 def tuned_pdl(x: View, out: View) -> Launch:
-    """`tuned`, started while the launch before it ends, and prefetching into L2 as it waits."""
-    return fitted(x, out, pdl=2)
+    """`tuned`, started while the launch before it ends."""
+    return fitted(x, out, pdl=True)
 
 
 def blanks(rows: int, cols: int) -> dict[str, View]:
     return {"x": blank(rows, cols), "out": blank(rows, cols)}
 
 
-variants = ladder(blanks, three_pass, online, tuned, tuned_pdl)
+variants = [*ladder(blanks, three_pass, online, tuned, tuned_pdl), traffic.copies]

@@ -19,7 +19,7 @@ THREADS = 256
 TILE = THREADS * operands.WIDE
 TILES = 128
 # This many blocks take about 20 µs on an H200, and the launch itself as long as the second figure.
-BLOCKS, LAUNCH_BLOCKS = 20_000, 1_800
+BLOCKS, LAUNCH_BLOCKS = 17_500, 1_200
 
 
 @specialized

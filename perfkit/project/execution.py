@@ -14,7 +14,7 @@ import nbformat
 import papermill
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
-from perfkit.errors import uncoloured
+from perfkit.errors import UsageError, uncoloured
 from perfkit.harness.study import Orders
 from perfkit.project.notebooks import Notebook
 from perfkit.runs.recordings import CHECKOUT
@@ -26,6 +26,10 @@ TIME_LIMIT_FACTOR = 20
 
 class NotebookFailed(Exception):
     """Says which cell failed, and how."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
 
 
 def execute(notebook: Notebook, parameters: Mapping[str, Any], orders: Orders) -> Any:
@@ -49,6 +53,8 @@ def execute(notebook: Notebook, parameters: Mapping[str, Any], orders: Orders) -
                 extra_arguments=["--HistoryManager.enabled=False", "--log-level=ERROR"],
             )
         except papermill.PapermillExecutionError as error:
+            if error.ename == UsageError.__name__:
+                raise NotebookFailed(f"cell {error.exec_count}: {error.evalue}", 2) from None
             cell = "\n".join(f"    {line}" for line in error.source.splitlines()[:8])
             last = uncoloured("\n".join(error.traceback[-2:])).strip()
             raise NotebookFailed(f"cell {error.exec_count} failed:\n{cell}\n{last}") from None

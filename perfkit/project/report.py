@@ -1,5 +1,6 @@
 """`perfkit report`: decides what each notebook measures or replays, and where that is written."""
 
+import glob
 import os
 import shlex
 import sys
@@ -66,10 +67,10 @@ def report(request: Request) -> int:
         print(f"Nothing was measured on a GPU ({no_gpu}). Its reports come from the recorded runs.")
     if request.stale and not tasks:
         print("No recording is stale.")
-    fine = [_perform(task, request, root) for task in tasks]
+    codes = [_perform(task, request, root) for task in tasks]
     for base in dict.fromkeys(task.base for task in tasks if task.page.exists()):
         _write(base / "reports" / "index.html", pages.index(base / "reports"))
-    return 0 if all(fine) else 1
+    return max(codes, default=0)
 
 
 def _tasks(notebook: Notebook, request: Request, root: Path, card: str | None) -> Iterator[Task]:
@@ -98,7 +99,7 @@ def _tasks(notebook: Notebook, request: Request, root: Path, card: str | None) -
         print(f"{notebook.name}: no recording, so no report.")
 
 
-def _perform(task: Task, request: Request, root: Path) -> bool:
+def _perform(task: Task, request: Request, root: Path) -> int:
     name, began = task.notebook.name, time.monotonic()
     # A new recording waits beside build/'s until its notebook has run to the end.
     draft = (
@@ -112,16 +113,20 @@ def _perform(task: Task, request: Request, root: Path) -> bool:
     recorded["command"] = shlex.join(["perfkit", "report", name, *flags])
     orders = Orders(str(draft), None, None, request.quick, recorded)
     if task.recording:
-        orders = Orders(replay_from=str(task.recording.resolve()))
+        orders = Orders(replay_from=str(task.recording.resolve()), parameters=task.parameters)
     else:
         print(f"{name}: measuring on the {task.card}.", flush=True)
     try:
         executed = execute(task.notebook, task.parameters, orders)
+        if any(draft.parent.glob(f"{glob.escape(draft.name)}*.partial")):
+            raise NotebookFailed(
+                "its study is unfinished: call study.finish() after the last sweep"
+            )
     except NotebookFailed as failure:
         print(f"{name}: {failure}", file=sys.stderr)
-        for kept in draft.parent.glob(f"{draft.name}*"):
+        for kept in draft.parent.glob(f"{glob.escape(draft.name)}*"):
             print(f"{name}: what was measured is kept in {_shown(kept)}.", file=sys.stderr)
-        return False
+        return failure.exit_code
     measured = draft.exists()
     page = pages.render(executed, name)
     if measured:
@@ -134,7 +139,7 @@ def _perform(task: Task, request: Request, root: Path) -> bool:
     faults = verdicts.unexpected(load(task.data)) if measured or task.recording else []
     for fault in faults:
         print(f"{name}: {fault}.", file=sys.stderr)
-    return not faults
+    return 1 if faults else 0
 
 
 def _write(path: Path, content: str | bytes) -> None:

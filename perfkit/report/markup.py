@@ -101,7 +101,7 @@ def table(rows: pd.DataFrame | Iterable[Mapping[str, Any]], group: int = 0) -> B
         return Block()
     head = [_line(name) for name in frame.columns]
     cells = [[_cell(value) for value in row] for row in frame.astype(object).to_numpy().tolist()]
-    figure = re.compile(rf"[-+]?[\d,.e+-]+\s?\S{{0,4}}( \(.*\))?|{NOTHING}|")
+    figure = re.compile(rf"[-+]?\d[\d,.e+-]*\s?\S{{0,4}}( \(.*\))?|{NOTHING}|")
     right = [all(figure.fullmatch(row[at]) for row in cells) for at in range(len(head))]
     body = [
         [

@@ -26,12 +26,15 @@ def cases(rows: pd.DataFrame) -> list[str]:
 
 def unexpected(run: "Run") -> list[str]:
     """The rows that make `perfkit report` exit 1: wrong variants, and faults that passed."""
-    rows = run.frame[run.frame["headline"]]
-    wrong = rows[(rows["status"] == "failed") & ~rows["faulty"]]
-    slipped = rows[(rows["status"] == "ok") & rows["faulty"]]
-    return [f"{case} failed its gate" for case in cases(wrong)] + [
-        f"{case} is an example of a fault, and passed its gate" for case in cases(slipped)
-    ]
+    found = []
+    for entry in run._entries:  # Not the frame, where a later sweep's row may hide an earlier one.
+        for name, gate in entry.gates.items():
+            faulty, case = entry.variants[name]["faulty"], f"{name} at {entry.problem} {entry.text}"
+            if gate["status"] == "failed" and not faulty:
+                found.append(f"{case} failed its gate")
+            elif gate["status"] == "ok" and faulty:
+                found.append(f"{case} is an example of a fault, and passed its gate")
+    return found
 
 
 def warnings(run: "Run") -> Iterator[str]:
@@ -52,6 +55,11 @@ def warnings(run: "Run") -> Iterator[str]:
     absent = frame[frame["reason"] == "not in the recording"]
     if len(absent):
         yield f"the recording lacks {len(absent)} of the rows asked for: {listed(cases(absent))}."
+    if fixed := [entry.problem for entry in run._entries if entry.cost.get("same_draws")]:
+        yield (
+            f"the inputs of {listed(list(dict.fromkeys(fixed)))} do not depend on `rng`, so the "
+            "gate cannot see a remembered answer."
+        )
     throttled = [entry for entry in run._entries if entry.conditions.get("throttled")]
     if throttled:
         reasons = sorted({why for entry in throttled for why in entry.conditions["throttled"]})

@@ -11,6 +11,12 @@ from perfkit.errors import RunFileError
 from perfkit.runs.records import Record
 
 
+def as_path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise RunFileError(f"A run file needs a path, not {value!r}.")
+    return Path(value)
+
+
 class Journal:
     """Records go to `<target>.<id>.partial`, which becomes `target` at `commit`.
 

@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from perfkit.errors import RunFileError, describe
+from perfkit.runs.journal import as_path
 from perfkit.runs.records import FORMAT, Record
 from perfkit.runs.run import Run
 
 
 def load(path: str | os.PathLike[str]) -> Run:
     """The run in a file. One that was cut off gives what is whole, with `complete` false."""
-    name = os.fspath(path)
+    name = as_path(path)
     try:
-        records = list(_records(Path(name)))
+        records = list(_records(name))
     except OSError as error:
         raise RunFileError(f"Cannot read {name}: {error.strerror or error}.") from None
     if not records:

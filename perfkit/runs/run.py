@@ -2,17 +2,17 @@
 
 import functools
 import itertools
+import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from perfkit.errors import RequirementError, RunFileError, unknown
+from perfkit.errors import RequirementError, RunFileError, UsageError, unknown
 from perfkit.runs import frame as frames
 from perfkit.runs.entries import entries_of
-from perfkit.runs.journal import Journal
+from perfkit.runs.journal import Journal, as_path
 from perfkit.runs.records import MODES, Record, shape_text
 from perfkit.runs.versus import Versus, versus
 
@@ -109,7 +109,7 @@ class Run:
             "mode": list(MODES),
         }[kind]
         names = known if given is None else [given] if isinstance(given, str) else list(given)
-        for name in set(names) - set(known):
+        for name in (name for name in names if name not in known):
             raise unknown(kind, name, known)
         return names
 
@@ -157,7 +157,7 @@ class Run:
 
         By default each shape uses the first of cold, warm, batched and solo that both sides have.
         """
-        self._names("mode", mode)
+        self._names("mode", None if mode is None else [mode])
         ours, theirs = self._names("variant", variant), self._names("variant", other)
         return versus(self._entries, ours, theirs, mode)
 
@@ -175,7 +175,9 @@ class Run:
         must reach that at every shape too.
         """
         self._names("variant", [variant, than or variant])
-        self._names("mode", mode)
+        self._names("mode", None if mode is None else [mode])
+        if not isinstance(faster_by, numbers.Real | None):
+            raise UsageError(f"faster_by must be a number, such as 1.05, not {faster_by!r}.")
         unmet = [] if self.complete else ["the run is incomplete"]
         for entry in (entry for entry in self._entries if variant in entry.variants):
             where, other = f"{entry.problem} {entry.text}", than or entry.baseline
@@ -202,7 +204,7 @@ class Run:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a run file. An earlier file there is replaced only once this one is whole."""
-        journal = Journal(Path(path))
+        journal = Journal(as_path(path))
         try:
             for record in self._records:
                 journal.write(record)

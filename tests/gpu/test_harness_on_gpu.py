@@ -63,6 +63,7 @@ def test_every_wrong_kernel_is_caught_for_its_own_reason():
         "into_padding": "padding",
         "into_input": "into input",
         "remembers": "repeats its last answer",
+        "rests": "still in its outputs",
         "tires": "while it was timed",
         "other_stream": "holds no work",
         "half_elsewhere": "another stream",

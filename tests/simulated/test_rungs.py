@@ -29,6 +29,27 @@ def test_special_values(name, rung):
     check_special(name, rung, 12, pk.builtin(name)[0].reference)
 
 
+def test_looking_ahead_stays_inside_the_matrix(monkeypatch):
+    from perfkit.kernels.parts import rowwise
+
+    monkeypatch.setattr(rowwise, "WAVE_FLOATS", 1024)
+    for name in ("softmax", "rms_norm"):
+        check(name, "tuned", {"rows": 3, "cols": 508})
+
+
+def test_probes_move_their_bytes():
+    from perfkit.kernels.parts import traffic
+
+    x, out = np.arange(1024, dtype="f4").reshape(1, -1), np.zeros((1, 1024), "f4")
+    traffic.copies(x, out)
+    assert (out == x).all()
+    traffic.pairs(x, x, out)
+    assert (out == 2 * x).all()
+    x[0, -1] = 3e38
+    traffic.reads(x, out)
+    assert out[0, 0] == x[0, -1]
+
+
 def test_masked_warp_adds_nothing_to_a_softmax():
     from perfkit.kernels import softmax
 

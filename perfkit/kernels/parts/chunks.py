@@ -6,12 +6,15 @@ from typing import Any
 from perfkit.device import ptx
 from perfkit.device.inline import device_function
 
+# About as many threads as a large card runs at once, and as many floats as they keep in flight.
+WAVE_THREADS = 1 << 18
+WAVE_FLOATS = 16 * WAVE_THREADS
+
 
 @functools.cache
-def chunk_access(width: int, lh: str = "", sh: str = "") -> tuple[Any, Any]:
+def chunk_access(width: int, streaming: bool = False) -> tuple[Any, Any]:
     """`load` and `store` for chunks of `width`. `values` is a local array, and `at` a constant."""
-    load1, load4 = ptx.loads(lh)
-    store4 = ptx.stores(sh)
+    load1, load4 = (ptx.stream1, ptx.stream4) if streaming else (ptx.load1, ptx.load4)
 
     @device_function
     def load(values: Any, at: int, x: Any, index: int, inside: bool, fill: float) -> None:
@@ -27,6 +30,6 @@ def chunk_access(width: int, lh: str = "", sh: str = "") -> tuple[Any, Any]:
         if width == 1:
             out[index] = values[at]
         else:
-            store4(out, index, values[at], values[at + 1], values[at + 2], values[at + 3])
+            ptx.store4(out, index, values[at], values[at + 1], values[at + 2], values[at + 3])
 
     return load, store

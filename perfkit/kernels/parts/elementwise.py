@@ -1,6 +1,7 @@
-"""out = f(a, b), element by element: the kernel behind the gated activations."""
+"""out = activation(gate) * up, element by element: the kernel behind the gated activations."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from numba import cuda
 
@@ -9,37 +10,58 @@ from perfkit.device.kernel import Floats, Kernel, Launch, blocks
 from perfkit.device.ptx import f32
 from perfkit.device.views import View, blank
 from perfkit.kernels.parts import operands
-from perfkit.kernels.parts.chunks import chunk_access
+from perfkit.kernels.parts.chunks import WAVE_FLOATS, WAVE_THREADS, chunk_access
 
 
-def gate_inputs(rng: Any, n: int) -> dict[str, Any]:
+class Tile(NamedTuple):
+    """A block's work: `per` chunks of `width` floats a thread. `full` tiles need no guards."""
+
+    threads: int
+    per: int
+    width: int
+    full: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.threads} threads of {self.per} x {self.width}" + ", full" * self.full
+
+    @property
+    def floats(self) -> int:
+        return self.threads * self.per * self.width
+
+
+SCALAR, WIDE = Tile(256, 1, 1), Tile(256, 1, operands.WIDE)
+
+
+def fitted(n: int) -> Tile:
+    """Small blocks spread a little work over the card, and large ones are cheaper to start."""
+    threads, per = (256, 1) if n < 4 * WAVE_THREADS else (512, 2) if n <= WAVE_FLOATS else (1024, 1)
+    tile = Tile(threads, per, operands.WIDE)
+    return tile._replace(full=n % tile.floats == 0)
+
+
+def inputs(rng: Any, n: int) -> dict[str, Any]:
     return {name: rng.standard_normal(n, dtype="float32") for name in ("gate", "up")}
 
 
-def gate_blanks(n: int) -> dict[str, View]:
+def blanks(n: int) -> dict[str, View]:
     return {"gate": blank(n), "up": blank(n), "out": blank(n)}
 
 
-def gate_kernel(
-    activation: Any, width: int, per: int, threads: int, pdl: int, lh: str, sh: str, full: bool
-) -> Kernel:
-    """out = activation(gate) * up. A thread owns `per` chunks of `width`, a block's length apart.
-
-    It takes whole chunks only, so `n` must be a multiple of `width`.
-    """
-    load, store = chunk_access(width, lh, sh)
-    count, step = per * width, threads * width
+def gate_kernel(activation: Any, tile: Tile, pdl: bool) -> Kernel:
+    """A thread's chunks lie a block's width apart. `n` must be a multiple of the chunks' width."""
+    threads, per, width, full = tile
+    load, store = chunk_access(width)
+    count, step, first_wave = per * width, threads * width, WAVE_THREADS // threads
 
     def kernel(gate: Floats, up: Floats, out: Floats, n: int) -> None:
         gates, ups = cuda.local.array(count, f32), cuda.local.array(count, f32)
         first = ptx.block() * (per * step) + ptx.thread() * width
         if pdl:
             ptx.let_next_start()
-            if pdl == 2 or (pdl == 3 and ptx.block() < 132 * 2048 // threads):
-                for j in range(per):
-                    if full or first + j * step < n:
-                        ptx.prefetch(gate, first + j * step)
-                        ptx.prefetch(up, first + j * step)
+            for j in range(per):  # Only the first wave of blocks has to wait.
+                if ptx.block() < first_wave and (full or first + j * step < n):
+                    ptx.prefetch(gate, first + j * step)
+                    ptx.prefetch(up, first + j * step)
             ptx.wait_for_previous()
         for j in range(per):
             at = first + j * step
@@ -51,21 +73,19 @@ def gate_kernel(
             if full or first + j * step < n:
                 store(out, first + j * step, gates, j * width)
 
-    return Kernel(kernel, threads, pdl=bool(pdl))
+    return Kernel(kernel, threads, pdl=pdl)
 
 
-def gate_launches(
-    make: Any, gate: View, up: View, out: View, wide: bool, per: int, threads: int
+def launches(
+    make: Callable[[Tile], Kernel], tile: Tile, gate: View, up: View, out: View
 ) -> list[Launch]:
-    """`make(width, per, threads)` gives the kernel. A ragged end takes a second, narrow launch."""
+    """What whole chunks cannot cover, a ragged end or an unaligned array, goes float by float."""
     operands.dense(gate.shape, gate=gate, up=up, out=out)
-    n = gate.size
-    aligned = wide and all(view.address % 16 == 0 for view in (gate, up, out))
-    body = n - n % operands.WIDE if aligned else 0
-    launches = []
-    for start, count, width in ((0, body, operands.WIDE), (body, n - body, 1)):
+    aligned = all(view.address % (4 * tile.width) == 0 for view in (gate, up, out))
+    body = gate.size - gate.size % tile.width if aligned else 0
+    found = []
+    for start, count, own in ((0, body, tile), (body, gate.size - body, SCALAR)):
         if count:
             parts = (view.flat(start, count) for view in (gate, up, out))
-            grid = blocks(count, width * per * threads)
-            launches.append(make(width, per, threads).over(grid, *parts, count))
-    return launches
+            found.append(make(own).over(blocks(count, own.floats), *parts, count))
+    return found

@@ -10,6 +10,7 @@ from perfkit.device.kernel import Floats, Kernel, Launch, specialized
 from perfkit.device.ptx import f32
 from perfkit.device.views import View, blank
 from perfkit.kernels.parts import operands, rowwise
+from perfkit.kernels.parts.chunks import WAVE_FLOATS
 from perfkit.kernels.parts.rowwise import Tiling
 
 
@@ -22,7 +23,7 @@ def blanks(rows: int, cols: int) -> dict[str, View]:
 
 
 @specialized
-def row_reduce(operation: str, shape: Tiling, once: bool, pdl: int) -> Kernel:
+def row_reduce(operation: str, shape: Tiling, once: bool, pdl: bool) -> Kernel:
     """The lanes walk along their row a span at a time. `once` says that one span covers it."""
     width, count, span, full = shape.width, shape.per * shape.width, shape.span, shape.full
     combine, neutral = (rowwise.add, 0.0) if operation == "sum" else (ptx.maximum, -math.inf)
@@ -49,10 +50,10 @@ def row_reduce(operation: str, shape: Tiling, once: bool, pdl: int) -> Kernel:
         if col == 0 and (full or row < rows):
             out[row] = total
 
-    return Kernel(kernel, shape.threads, since=80 if operation == "max" else 75, pdl=bool(pdl))
+    return Kernel(kernel, shape.threads, since=80 if operation == "max" else 75, pdl=pdl)
 
 
-def launch(operation: str, x: View, out: View, shape: Tiling, pdl: int = False) -> Launch:
+def launch(operation: str, x: View, out: View, shape: Tiling, pdl: bool = False) -> Launch:
     rows, cols = x.shape
     kernel = row_reduce(operation, shape, cols <= shape.span, pdl)
     return kernel.over(shape.grid(rows), x, out, rows, cols, operands.pitch(x))
@@ -73,6 +74,9 @@ def wide_loads(operation: str, x: View, out: View) -> Launch:
     return launch(operation, x, out, Tiling(256, 1, checked_width(x, out)))
 
 
-def tuned(operation: str, x: View, out: View, pdl: int) -> Launch:
+def tuned(operation: str, x: View, out: View, pdl: bool) -> Launch:
     checked_width(x, out)
-    return launch(operation, x, out, rowwise.tiling(4, 8, x), pdl)
+    # Fewer warps to a row mean less time at the barrier. But a long job needs the threads, and
+    # under PDL small blocks would pile up on the multiprocessors that fall free first.
+    per = 8 if pdl or x.size > WAVE_FLOATS else 16
+    return launch(operation, x, out, rowwise.tiling(per, per, x)._replace(streaming=True), pdl)

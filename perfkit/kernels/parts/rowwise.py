@@ -11,7 +11,7 @@ from perfkit.device.kernel import blocks
 from perfkit.device.ptx import f32
 from perfkit.device.views import View
 from perfkit.kernels.parts import operands
-from perfkit.kernels.parts.chunks import chunk_access
+from perfkit.kernels.parts.chunks import WAVE_FLOATS, WAVE_THREADS, chunk_access
 
 WARP = 32
 # Rows of at most a warp's lanes share blocks of this size.
@@ -24,22 +24,24 @@ class Tiling(NamedTuple):
 
     Lane l owns chunks l, l + lanes and so on, so a warp's accesses lie side by side. `full` says
     that the rows are exactly one span long and lie back to back, so that nothing needs a guard.
+    `many` says that there are more rows than the card can work on at once. `streaming` loads tell
+    the caches that the row will not be read again.
     """
 
     lanes: int
     per: int
     width: int
     full: bool = False
-    lh: str = ""
-    sh: str = ""
-    block: int = SHARED_BLOCK
+    many: bool = False
+    streaming: bool = False
 
     def __str__(self) -> str:
-        return f"{self.lanes} lanes of {self.per} x {self.width}" + ", full" * self.full
+        flags = [name for name in ("full", "many", "streaming") if getattr(self, name)]
+        return " ".join([f"{self.lanes} lanes of {self.per} x {self.width}", *flags])
 
     @property
     def threads(self) -> int:
-        return self.lanes if self.lanes > WARP else self.block
+        return self.lanes if self.lanes > WARP else SHARED_BLOCK
 
     @property
     def span(self) -> int:
@@ -55,11 +57,14 @@ def power_of_two(least: int) -> int:
 
 
 def tiling(per: int, most: int, *views: View) -> Tiling:
-    """Enough lanes to hold a row at about `per` chunks each, and at `most` chunks each if not."""
+    """Enough lanes to hold a row at about `per` chunks each. A lane takes `most` at most."""
     (rows, cols), width = views[0].shape, operands.width(*views)
     chunks = blocks(cols, width)
-    lanes = min(max(power_of_two(blocks(chunks, per)), min(power_of_two(chunks), WARP)), MOST_LANES)
-    found = Tiling(lanes, min(max(blocks(chunks, lanes), 1), most), width)
+    lanes = max(power_of_two(blocks(chunks, per)), min(power_of_two(chunks), WARP))
+    # Only two of the largest blocks fit a multiprocessor, and it idles while both are at a barrier.
+    lanes = min(lanes, MOST_LANES // 2 if chunks <= most * MOST_LANES // 2 else MOST_LANES)
+    each = min(max(blocks(chunks, lanes), 1), most)
+    found = Tiling(lanes, each, width, many=rows * cols > WAVE_FLOATS)
     whole_blocks = rows % (found.threads // lanes) == 0
     return found._replace(full=cols == found.span and whole_blocks and all(v.dense for v in views))
 
@@ -87,7 +92,7 @@ def access(shape: Tiling) -> Access:
     lanes, per, width, full = shape[:4]
     shift, rows_per_block = lanes.bit_length() - 1, shape.threads // lanes
     step, span = lanes * width, shape.span
-    load_chunk, store_chunk = chunk_access(width, shape.lh, shape.sh)
+    load_chunk, store_chunk = chunk_access(width, shape.streaming)
 
     @device_function
     def place(rows: int, cols: int) -> tuple[int, int, int]:
@@ -165,16 +170,33 @@ def across_row(operation: str, lanes: int) -> Any:
 
 
 @functools.cache
-def after_previous(shape: Tiling, pdl: int) -> Any:
-    """Under PDL, waits for the launch before, with this lane's first chunks on their way."""
-    prefetch, threads = access(shape).prefetch, shape.threads
+def after_previous(shape: Tiling, pdl: bool) -> Any:
+    """Under PDL, waits for the launch before. Unless rows are many, they head for L2 meanwhile."""
+    prefetch, early = access(shape).prefetch, not shape.many
 
     @device_function
     def wait(x: Any, first: int, col: int, length: int) -> None:
         if pdl:
             ptx.let_next_start()
-            if pdl == 2 or (pdl == 3 and ptx.block() < 132 * 2048 // threads):
+            if early:
                 prefetch(x, first, col, length)
             ptx.wait_for_previous()
 
     return wait
+
+
+@functools.cache
+def looking_ahead(shape: Tiling) -> Any:
+    """Sends a later block's row to L2, so that DRAM stays busy while this block computes.
+
+    The distance is half a wave of blocks. Much further, and rows are evicted before they are used.
+    """
+    wanted = shape.many and shape.width == operands.WIDE and shape.lanes > WARP
+    ahead = min(WAVE_THREADS // 2 // shape.threads, WAVE_FLOATS // 2 // shape.span)
+
+    @device_function
+    def look(x: Any, row: int, rows: int, cols: int, pitch: int) -> None:
+        if wanted and ptx.thread() == 0 and row + ahead < rows:
+            ptx.prefetch_run(x, (row + ahead) * pitch, 4 * cols)
+
+    return look

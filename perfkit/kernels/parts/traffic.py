@@ -1,0 +1,81 @@
+"""Probes that move an operation's bytes and compute nothing: what memory and the launch cost."""
+
+from typing import Any
+
+from numba import cuda
+
+from perfkit.device import ptx
+from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
+from perfkit.device.ptx import f32
+from perfkit.device.views import View, blank
+from perfkit.errors import UnsupportedError
+from perfkit.harness.variant import Variant
+from perfkit.kernels.parts import elementwise
+from perfkit.kernels.parts.chunks import chunk_access
+from perfkit.kernels.parts.elementwise import Tile
+from perfkit.kernels.parts.ladder import rung
+
+ABOUT = "Moves the same bytes, 16 at a time, and computes nothing."
+
+
+@specialized
+def move(two: bool, writes: bool, tile: Tile) -> Kernel:
+    threads, per, width, _ = tile
+    load, store = chunk_access(width, not writes)
+    count, step = per * width, threads * width
+
+    def kernel(x: Floats, y: Floats, out: Floats) -> None:
+        values, others = cuda.local.array(count, f32), cuda.local.array(count, f32)
+        first = ptx.block() * (per * step) + ptx.thread() * width
+        for j in range(per):
+            load(values, j * width, x, first + j * step, True, 0)
+            if two:
+                load(others, j * width, y, first + j * step, True, 0)
+        total = f32(0)
+        for i in range(count):
+            values[i] = values[i] + others[i] if two else values[i]
+            total += values[i]
+        if writes:
+            for j in range(per):
+                store(out, first + j * step, values, j * width)
+        elif total == f32(3e38):  # Never, but a load whose value has no use would be dropped.
+            out[0] = total
+
+    return Kernel(kernel, threads)
+
+
+def plan(x: View, y: View | None, out: View, writes: bool) -> Launch:
+    tile = elementwise.fitted(x.size)
+    if not writes and tile.threads > 256:  # With nothing to write, more loads must be in flight.
+        tile = tile._replace(threads=256, per=4)
+    if x.size % tile.floats or not all(v.dense and v.address % 16 == 0 for v in (x, y or x, out)):
+        raise UnsupportedError(f"moves only whole, aligned tiles of {tile.floats} floats")
+    return move(y is not None, writes, tile).over(x.size // tile.floats, x, y or x, out)
+
+
+@launcher
+def _pairs(gate: View, up: View, out: View) -> Launch:
+    return plan(gate, up, out, writes=True)
+
+
+@launcher
+def _copies(x: View, out: View) -> Launch:
+    return plan(x, None, out, writes=True)
+
+
+@launcher
+def _reads(x: View, out: View) -> Launch:
+    return plan(x, None, out, writes=False)
+
+
+def _matrices(rows: int, cols: int) -> dict[str, View]:
+    return {"x": blank(rows, cols), "out": blank(rows, cols)}
+
+
+def _probe(fn: Any, blanks: Any, nbytes: Any) -> Variant:
+    return rung(fn, blanks, name="moves_only", role="probe", about=ABOUT, bytes=nbytes)
+
+
+pairs = _probe(_pairs, elementwise.blanks, lambda n: 12 * n)
+copies = _probe(_copies, _matrices, lambda rows, cols: 8 * rows * cols)
+reads = _probe(_reads, _matrices, lambda rows, cols: 4 * rows * cols)

@@ -1,0 +1,207 @@
+"""`perfkit report` and `perfkit doctor`, on a small project of their own and on the real one."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from toys import ROOT
+
+import perfkit as pk
+from perfkit.cli import main
+from perfkit.project import notebooks, parameters
+
+NAMES = [path.stem for path in sorted((ROOT / "notebooks").glob("*.ipynb"))]
+MEASURE = """
+import perfkit as pk
+
+def twice(x):
+    return factor * x  # a remark
+
+problem = pk.Problem("toy", lambda rng, n: {"x": rng.random(n)}, lambda x: factor * x)
+study = pk.Study("toy", rounds=rounds, warmup=0, fallback="cpu")
+study.compare(problem, [twice], [{"n": n} for n in sizes])
+run = study.finish()
+"""
+
+
+def write_notebook(root, measure=MEASURE, last="run", name="toy"):
+    code = nbformat.v4.new_code_cell
+    cells = [nbformat.v4.new_markdown_cell("# Is <i>it</i> twice?")]
+    cells += [code("sizes = [8, 16]\nfactor = 2.0\nrounds = 4", metadata={"tags": ["parameters"]})]
+    (root / "notebooks").mkdir(parents=True, exist_ok=True)
+    notebook = nbformat.v4.new_notebook(cells=[*cells, code(measure), code(last)])
+    nbformat.write(notebook, root / "notebooks" / f"{name}.ipynb")
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    root = tmp_path_factory.mktemp("a $project {here}")
+    write_notebook(root)
+    command = [sys.executable, "-m", "perfkit", "report", "toy", "--out", "."]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    subprocess.run(command, cwd=root, env=environment, check=True)
+    return root
+
+
+@pytest.fixture
+def project(measured, tmp_path, monkeypatch, no_gpu):
+    monkeypatch.chdir(shutil.copytree(measured, tmp_path / "copy"))
+    return tmp_path / "copy"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_replay_gives_the_bytes_of_the_live_report(project, capsys):
+    before = contents(project / "data") | contents(project / "reports")
+    shutil.rmtree(project / "reports")
+    assert main(["report"]) == 0 and "Nothing was measured" in capsys.readouterr().out
+    assert contents(project / "data") | contents(project / "reports") == before
+    assert 'href="cpu/toy.html"' in (project / "reports/index.html").read_text()
+    assert pk.load(project / "data/cpu/toy.jsonl").info["parameters"]["sizes"] == [8, 16]
+
+
+@pytest.mark.parametrize(("change", "times"), [("sizes=16,32", 1), ("factor=3", 0)])
+def test_parameters_that_the_recording_lacks(project, capfd, change, times):
+    before = contents(project / "reports")
+    assert main(["report", "-p", change]) == 0 and "lacks the shape" in capfd.readouterr().err
+    page = (project / "build/reports/cpu/toy.html").read_text()
+    assert page.count(">baseline<") == times and "not in the recording" in page
+    assert contents(project / "reports") == before
+
+
+def test_doctor_tells_a_change_of_code_from_a_change_of_comment(project, capsys):
+    write_notebook(project, MEASURE.replace("a remark", "another"), last="run.frame")
+    assert main(["doctor"]) == 0 and "cpu/toy: current" in capsys.readouterr().out
+    assert main(["report", "--stale"]) == 0 and "No recording is stale" in capsys.readouterr().out
+    write_notebook(project, MEASURE.replace("return factor * x", "return x * factor"))
+    assert main(["doctor"]) == 1 and re.search("STALE\n.*changed.*twice", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("measure", "last", "code", "words"),
+    [
+        (MEASURE, "1 / 0", 1, "ZeroDivisionError"),
+        (MEASURE.replace("run = study.finish()", ""), "", 1, "call study.finish()"),
+        (MEASURE.replace("rounds=rounds", "rounds=0"), "", 2, "rounds must be"),
+    ],
+    ids=["raises", "unfinished", "bad input"],
+)
+def test_a_failing_notebook_replaces_nothing(project, capsys, measure, last, code, words):
+    write_notebook(project / "elsewhere", measure, last, "mine")
+    shutil.copy(project / "data/cpu/toy.jsonl", project / "earlier.jsonl")
+    (project / "out/data/cpu").mkdir(parents=True)
+    earlier = (project / "earlier.jsonl").rename(project / "out/data/cpu/mine.jsonl")
+    before = earlier.read_bytes()
+    assert main(["report", "elsewhere/notebooks/mine.ipynb", "--out", "out"]) == code
+    assert words in capsys.readouterr().err
+    assert earlier.read_bytes() == before and not (project / "out/reports").exists()
+
+
+@pytest.mark.parametrize(
+    ("variant", "code"),
+    [
+        ("{'wrong': lambda x: x}", 1),
+        ("pk.Variant(lambda x: x, faulty=True)", 0),
+        ("pk.Variant(twice, faulty=True)", 1),
+    ],
+)
+def test_exit_code_follows_the_gates_and_quick_runs_stay_in_build(project, variant, code):
+    write_notebook(project, MEASURE.replace("[twice]", f"[{variant}]"), name="new")
+    assert main(["report", "new", "--quick"]) == code
+    assert pk.load(project / "build/data/cpu/new.jsonl").frame["shape"].tolist() == ["n=8"]
+    assert not (project / "data/cpu/new.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["tooy"], "Did you mean 'toy'"),
+        (["-p", "size=3"], "Did you mean 'sizes'"),
+        (["-p", "rounds=many"], "rounds takes a value like 4"),
+        (["-p", "rounds"], "NAME=VALUE"),
+        (["-f", "absent.yaml"], "Cannot read"),
+    ],
+)
+def test_bad_usage(project, capsys, arguments, words):
+    assert main(["report", *arguments]) == 2 and words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("default", "text", "value"),
+    [
+        (0.1, "1e-3", 0.001),
+        (True, "false", False),
+        (5, "1e3", 1000),
+        ("a", "1", "1"),
+        ([0], "[1,2]", [1, 2]),
+        ([0], "1,2", [1, 2]),
+        ([[1, 2]], "[[3,4]]", [[3, 4]]),
+        (["cold"], "warm", ["warm"]),
+    ],
+)
+def test_parameters_follow_the_type_of_their_default(default, text, value):
+    found = parameters.changed({"p": text}, {"p": default})["p"]
+    assert (found, type(found)) == (value, type(value))
+
+
+@given(
+    st.sampled_from([1, 0.5, True, [1], [[1]], {"a": 1}]), st.text("[]{}:,-.1ae &*!%", max_size=8)
+)
+def test_any_parameter_text_is_read_or_refused(default, text):
+    try:
+        found = parameters.changed({"p": text}, {"p": default})
+    except pk.Error as error:
+        assert "p takes" in str(error)
+    else:
+        assert type(found.get("p", default)) is type(default)
+
+
+def test_a_parameter_file_from_windows(tmp_path):
+    (tmp_path / "p.yaml").write_bytes(b"\xef\xbb\xbf# mine\r\nrounds: 8\r\nseed: 1\r\n")
+    assert parameters.gather(tmp_path / "p.yaml", ["seed=2"]) == {"rounds": 8, "seed": "2"}
+
+
+def test_committed_notebooks_are_clean_and_fit_ten_minutes():
+    found = notebooks.find(ROOT, [])
+    for notebook in found:
+        assert not any(cell.outputs or cell.execution_count for cell in notebook.code_cells)
+        assert {"modes", "warmup", "rounds", "seed"} <= set(notebook.defaults())
+    assert sum(notebook.budget_s for notebook in found) < 600
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_gpu):
+    monkeypatch.chdir(ROOT)
+    assert main(["report", name, "--out", str(tmp_path)]) == 0
+    pages = list(tmp_path.glob(f"reports/*/{name}.html"))
+    assert any(page.parent.name != "cpu" for page in pages)
+    assert any(page.parent.name == "cpu" for page in pages) == (name == "your_kernel")
+    for page in pages:
+        text = page.read_text()
+        assert page.stat().st_size < 2e6 and re.search(r"Recorded on .*, \d{4}-\d\d-\d\d", text)
+        assert not re.search(r'<script|<link|@import|url\(|src="(?!data:)', text)
+        assert 'alt="Roofline' in text and re.search('alt="[^"]*peedup[^"]*interval', text)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("nn_kernels", ["problems=softmax", "row_shapes=[[3,5]]", "variants=tuned"]),
+        ("device", ["modes=cold", "sizes=2560,77"]),
+    ],
+)
+def test_committed_notebook_survives_rows_that_were_never_recorded(
+    name, changes, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(ROOT)
+    flags = [word for change in changes for word in ("-p", change)]
+    assert main(["report", name, "--recorded", "--out", str(tmp_path), *flags]) == 0
+    assert all("recording lacks" in page.read_text() for page in tmp_path.glob("reports/*/*.html"))
