@@ -136,6 +136,12 @@ def add_to(x: Any, index: int, value: float) -> None:
         x[index] += f32(value)
 
 
+@instruction("prefetch.global.L2::evict_last [$0];", "", "p")
+def pin(x: Any, index: int) -> None:
+    """Fetches x[index] into L2, and asks that its line be the last to go. Needs sm_80."""
+    x.run(index, 1)
+
+
 @instruction("prefetch.global.L2 [$0];", "", "p")
 def prefetch(x: Any, index: int) -> None:
     """Starts fetching x[index] into L2. L2 is coherent, so a later load still sees any write."""
@@ -172,6 +178,11 @@ def read_byte(address: int) -> int:
 @instruction("st.volatile.global.u8 [$0], $1;", "", "lr")
 def write_byte(address: int, value: int) -> None:
     host_bytes(int(address), 1)[0] = value
+
+
+@instruction("applypriority.global.L2::evict_normal [$0], 128;", "", "l", hint_since=80)
+def unpin(address: int) -> None:
+    """Makes an aligned line of 128 bytes as evictable as any other."""
 
 
 @instruction("red.global.min.u64 [$0], $1;", "", "pl")

@@ -19,6 +19,10 @@ def run_jobs(compare: bool) -> Kernel:
     """Copies or compares. A job is four integers: target, source, bytes, first difference.
 
     Grid row y does job y. Aligned jobs go 16 bytes at a time, and what remains goes by bytes.
+
+    Comparing also unpins the target in L2. A load may ask that its line be evicted last, as those
+    of `torch.compile` do. Such a line outlasts any flush, and would serve the next variant's `cold`
+    sample. The driver's cuCtxResetPersistingL2Cache is no remedy: it slows every later launch.
     """
 
     def kernel(jobs: Longs) -> None:
@@ -31,6 +35,8 @@ def run_jobs(compare: bool) -> Kernel:
             low, high = ptx.read16(source + at)
             if compare:
                 other_low, other_high = ptx.read16(target + at)
+                if (target + at) & 127 == 0 and at + 128 <= whole:
+                    ptx.unpin(target + at)
                 if low != other_low or high != other_high:
                     byte = at
                     while byte < at + 15 and (

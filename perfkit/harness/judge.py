@@ -27,7 +27,11 @@ class Fault(Exception):
 def judge(case: Case, outputs: Outputs, tolerance: Tolerance | None) -> dict[str, Any]:
     """The figures to record for right outputs. Wrong ones raise a Fault that carries them."""
     for name, got in outputs.items():
-        _require_written(name, got, case.expected.get(name), name in case.problem.inplace)
+        # Where several answers will do, a narrow integer can equal its sentinel by right.
+        exact = not (case.problem.check or (tolerance and tolerance != Tolerance()))
+        telling = exact or is_float(got.dtype) or got.dtype.itemsize >= 4
+        if telling and name not in case.problem.inplace:
+            _require_written(name, got, case.expected.get(name))
     figures: dict[str, Any] = {}
     reason = None
     if case.problem.check:
@@ -69,10 +73,8 @@ def _count(wrong: np.ndarray, name: str, shape: tuple[int, ...], verb: str) -> s
     return f"{count:,} of {wrong.size:,} elements of {name!r} {verb}, first at {first}"
 
 
-def _require_written(name: str, got: np.ndarray, want: np.ndarray | None, inplace: bool) -> None:
-    # With no reference to avoid, a narrow integer can equal the sentinel by right.
-    telling = want is not None or is_float(got.dtype) or got.dtype.itemsize >= 4
-    if telling and not inplace and (unwritten := bits(got) == sentinel(got.dtype, want)).any():
+def _require_written(name: str, got: np.ndarray, want: np.ndarray | None) -> None:
+    if (unwritten := bits(got) == sentinel(got.dtype, want)).any():
         raise Fault(_count(unwritten, name, got.shape, "are unwritten (or only added to)"))
 
 

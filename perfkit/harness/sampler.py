@@ -56,6 +56,7 @@ class Sampler:
             self.resets += self.binding.spoilers(self.buffers, self.results)
             self.device.copy(self.resets)
             self.graph()  # A graph's first launch also uploads it.
+            self.binding.verify(self.buffers, self.results, 0, values=False)
         except BaseException:
             self.close()
             raise

@@ -113,13 +113,11 @@ class Sweep:
             for shape in self.shapes:
                 emit("skip", shape=shape_text(shape), reason=device)
             return
-        shown = tqdm(
-            self.shapes, self.problem.name, leave=False, delay=1, disable=not self.options.progress
-        )
         try:
             self._compile(device, emit)
             recorder.measure_roofs()
-            with shown:
+            quiet = not self.options.progress
+            with tqdm(self.shapes, self.problem.name, leave=False, delay=1, disable=quiet) as shown:
                 for shape in shown:
                     text = shape_text(shape)
                     shown.set_postfix_str(text, refresh=False)

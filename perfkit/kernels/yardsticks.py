@@ -57,19 +57,38 @@ doubling = Problem("doubling", inputs, lambda x: 2 * x, tolerance=Tolerance())
 
 
 @specialized
-def double_again() -> Kernel:
+def double_again(pins: bool = False) -> Kernel:
     """Block b doubles tile b mod TILES, so blocks beyond the first TILES only repeat the work."""
     load, store = chunk_access(operands.WIDE)
 
     def kernel(x: Floats, out: Floats) -> None:
         values = cuda.local.array(4, f32)
         first = (cuda.blockIdx.x & (TILES - 1)) * TILE + cuda.threadIdx.x * 4
+        if pins:
+            ptx.pin(x, first)
         load(values, 0, x, first, True, 0)
         for i in range(4):
             values[i] *= f32(2)
         store(out, first, values, 0)
 
-    return Kernel(kernel, THREADS)
+    return Kernel(kernel, THREADS, since=80 if pins else 75)
+
+
+def plan(grid: int, x: View, out: View, pins: bool = False) -> Launch:
+    operands.dense((TILES * TILE,), x=x, out=out)
+    return double_again(pins).over(grid, x, out)
+
+
+@launcher
+def once(x: View, out: View) -> Launch:
+    """Doubles an array once, so that its time is mostly one wait for memory."""
+    return plan(TILES, x, out)
+
+
+@launcher
+def pinning(x: View, out: View) -> Launch:
+    """The same, but it asks L2 to keep the input, as `torch.compile` often does."""
+    return plan(TILES, x, out, pins=True)
 
 
 def slower_by(percent: float, name: str = "") -> Variant:
@@ -78,8 +97,7 @@ def slower_by(percent: float, name: str = "") -> Variant:
 
     @launcher
     def double(x: View, out: View) -> Launch:
-        operands.dense((TILES * TILE,), x=x, out=out)
-        return double_again().over(grid, x, out)
+        return plan(grid, x, out)
 
     def own_copy(x: np.ndarray) -> dict[str, Any]:
         return {"x": x.copy()}

@@ -46,7 +46,8 @@ def _pytorch(cycles: list[int]) -> Times:
 def _cupti(launch: Callable[[], None]) -> float:
     import torch
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         for _ in range(LAUNCHES):
             launch()
         torch.cuda.synchronize()

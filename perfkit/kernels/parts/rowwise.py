@@ -189,10 +189,10 @@ def after_previous(shape: Tiling, pdl: bool) -> Any:
 def looking_ahead(shape: Tiling) -> Any:
     """Sends a later block's row to L2, so that DRAM stays busy while this block computes.
 
-    The distance is half a wave of blocks. Much further, and rows are evicted before they are used.
+    The distance is an eighth of a wave of blocks. Further, and rows are evicted before their use.
     """
     wanted = shape.many and shape.width == operands.WIDE and shape.lanes > WARP
-    ahead = min(WAVE_THREADS // 2 // shape.threads, WAVE_FLOATS // 2 // shape.span)
+    ahead = min(WAVE_THREADS // 8 // shape.threads, WAVE_FLOATS // 8 // shape.span)
 
     @device_function
     def look(x: Any, row: int, rows: int, cols: int, pitch: int) -> None:
