@@ -8,7 +8,16 @@ from perfkit.harness.problem import Problem
 from perfkit.harness.variant import Variant
 from perfkit.peers import pytorch
 
-NAMES = ("scale", "rms_norm", "silu_gate", "gelu_gate", "softmax", "row_sum", "row_max")
+NAMES: tuple[str, ...] = (
+    "scale",
+    "rms_norm",
+    "silu_gate",
+    "gelu_gate",
+    "softmax",
+    "row_sum",
+    "row_max",
+)
+NAMES += ("quantize_q8", "gemv_q4_k", "gemv_q5_k", "gemv_q6_k", "gemv_q8_0")
 
 
 def builtin(name: str, variants: Iterable[str] | None = None) -> tuple[Problem, dict[str, Variant]]:
@@ -18,9 +27,13 @@ def builtin(name: str, variants: Iterable[str] | None = None) -> tuple[Problem, 
     """
     if name not in NAMES:
         raise unknown("built-in problem", name, NAMES)
-    module = importlib.import_module(f"perfkit.kernels.{name}")
-    known = {variant.name: variant for variant in [*module.variants, *pytorch.peers(name)]}
+    if name.startswith("gemv_"):
+        problem, ours = importlib.import_module("perfkit.kernels.quant_gemv").build(name)
+    else:
+        module = importlib.import_module(f"perfkit.kernels.{name}")
+        problem, ours = module.problem, module.variants
+    known = {variant.name: variant for variant in [*ours, *pytorch.peers(name)]}
     chosen = [variants] if isinstance(variants, str) else list(variants or known)
     for missing in (each for each in chosen if each not in known):
         raise unknown(f"variant of {name!r},", missing, known)
-    return module.problem, {each: known[each] for each in chosen}
+    return problem, {each: known[each] for each in chosen}

@@ -26,7 +26,7 @@ PACKAGE = f"{Path(__file__).parent}/"
 # The parts of perfkit that a variant's own code is made of. The rest counts by name, as a library.
 FOLLOWED = tuple(
     PACKAGE + part
-    for part in ("kernels/", "peers/", "device/ptx.py", "device/inline.py", "device/kernel.py")
+    for part in ("kernels/", "peers/", "device/ptx", "device/inline.py", "device/kernel.py")
 )
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Module)

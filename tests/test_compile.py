@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from gemv_checks import PROBLEMS
 from kernel_checks import FLAT_PROBLEMS, RUNGS
 from toys import CARD, on_cpu, row
 
@@ -7,7 +8,7 @@ import perfkit as pk
 from perfkit.device import compiler, service
 from perfkit.device.base import Card
 from perfkit.device.views import View, blank
-from perfkit.kernels import faults, rms_norm, silu_gate, softmax, sums, yardsticks
+from perfkit.kernels import faults, quant_gemv, rms_norm, silu_gate, softmax, sums, yardsticks
 
 ARCHS = [90, *(pytest.param(arch, marks=pytest.mark.full) for arch in (80, 120))]
 
@@ -41,7 +42,7 @@ def test_other_kernels_compile_in_parallel(arch):
         faults.scaled_exp(),
         sums.sum_pieces(False),
         yardsticks.spinner(),
-        yardsticks.double_again(),
+        yardsticks.double_again(True),
     ]
     kernels = [*service.kernels(arch), *others]
     assert [artifact.arch for artifact in compiled(kernels, arch)] == [arch] * len(kernels)
@@ -59,6 +60,34 @@ def test_probes_keep_their_loads(name, loads, arch):
     shape = {"n": 4096} if name in FLAT_PROBLEMS else {"rows": 1, "cols": 4096}
     (artifact,) = compiled(pk.builtin(name)[1]["moves_only"].kernels(**shape), arch)
     assert artifact.ptx.count("ld.global") == loads and "st.global" in artifact.ptx
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_gemv_compiles_into_registers(name, arch):
+    variants = pk.builtin(name)[1]
+    chosen = [("default", 2560, 1), ("tuned", 2560, 1), ("tuned_pdl", 9216, 4)]
+    if name == "gemv_q5_k":
+        chosen += [(rung, 2560, 2) for rung in variants if "tuned" not in rung]
+    for rung, k, m in chosen:
+        for artifact in compiled(variants[rung].kernels(n=64, k=k, m=m), arch):
+            assert arch != 90 or artifact.spill_bytes == artifact.stack_bytes == 0
+            assert ".f64" not in artifact.ptx and ("mma.sync" in artifact.ptx) == ("tuned" in rung)
+            assert ("ld.global.v4" in artifact.ptx) == (
+                rung not in ("word", "read_floor", "tuned", "tuned_pdl")
+            )
+            if (
+                rung == "tuned_pdl"
+            ):  # Only the weights are loaded as unchanging, and only they before the wait.
+                before = artifact.ptx.partition("griddepcontrol.wait")[0]
+                assert before.count("ld.global") == before.count("ld.global.nc") > 0
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_quantizer_and_cut_down_kernels_compile(arch):
+    kernels = [k for each in pk.builtin("quantize_q8")[1].values() for k in each.kernels(k=2560)]
+    kernels += [k for probe in quant_gemv.cut_down() for k in probe.kernels(n=8, k=256)]
+    assert [artifact.stack_bytes for artifact in compiled(kernels, arch)] == [0] * 6
 
 
 def test_disk_cache_serves_the_same_code_only_and_survives_damage(tmp_path, monkeypatch):

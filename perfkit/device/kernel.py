@@ -33,6 +33,8 @@ from perfkit.errors import UnsupportedError, UsageError
 
 # A kernel's parameters are annotated with these pointers, `int` (64 bits) or `float` (32 bits).
 Floats = Annotated[Any, np.dtype(np.float32)]
+Bytes = Annotated[Any, np.dtype(np.int8)]
+Words = Annotated[Any, np.dtype(np.int32)]
 Longs = Annotated[Any, np.dtype(np.int64)]
 SCALARS: dict[type, np.dtype] = {int: np.dtype(np.int64), float: np.dtype(np.float32)}
 MOST_BLOCKS = 2**31 - 1

@@ -78,8 +78,9 @@ def bullets(items: Iterable[str]) -> Block:
     )
 
 
-def fold(title: str, inside: Block) -> Block:
-    """A part that the reader opens by clicking on its title."""
+def fold(title: str, inside: Any) -> Block:
+    """A block or a figure that the reader opens by clicking on its title."""
+    inside = inside if isinstance(inside, Block) else Block(inside._repr_html_())
     summary = f"<details><summary>{html.escape(_line(title))}</summary>"
     return Block(
         f"{summary}{inside.html}</details>",

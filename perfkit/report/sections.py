@@ -196,15 +196,15 @@ class Sections:
 
     def appendix(self) -> Block:
         """Folded: noise, the full table, registers and spills, the environment and the command."""
-        noise = Block(self._run.plot.noise()._repr_html_())
         return (
-            fold("Noise", noise)
+            fold("Noise", self._run.plot.noise())
             + fold("Every row", self.table(every_mode=True))
-            + fold("Registers and spills", self._registers())
+            + fold("Registers and spills", self.registers())
             + fold("Environment", self.environment())
         )
 
-    def _registers(self) -> Block:
+    def registers(self) -> Block:
+        """Registers, spills, sizes, and the times to compile and to load."""
         artifacts = self._run.artifacts
         named = artifacts.drop(columns=["cubin_bytes", "cached"])
         named.columns = [name.replace("_", " ") for name in named.columns]

@@ -6,13 +6,14 @@ import sys
 import numpy as np
 import pytest
 from kernel_checks import FLAT_PROBLEMS, ROW_PROBLEMS, RUNGS, answer, check, check_special
+from late_write import after_late_write, impatient
 from numba import cuda
 from toys import ROOT
 
 import perfkit as pk
-from perfkit.device import driver, gpu, ptx
+from perfkit.device import driver, gpu
 from perfkit.device.compiler import compile_kernels
-from perfkit.device.kernel import Floats, Kernel
+from perfkit.device.kernel import Kernel
 from perfkit.device.views import view_of
 from perfkit.harness.case import Case
 from perfkit.harness.judge import judge
@@ -97,35 +98,6 @@ def test_kernels_take_any_library_s_arrays_and_work_in_place():
         np.testing.assert_allclose(array.get(), softmax.reference(x), rtol=1e-5)
 
 
-def late_writer(source: Floats, target: Floats, n: int, delay_ns: int) -> None:
-    """Lets the next launch start at once, and only much later writes what that will read."""
-    ptx.let_next_start()
-    start = ptx.nanoseconds()
-    while ptx.nanoseconds() - start < delay_ns:
-        pass
-    for at in range(ptx.thread(), n, 256):
-        target[at] = source[at]
-
-
-def impatient(x: Floats, out: Floats) -> None:
-    out[ptx.thread()] = x[ptx.thread()]
-
-
-LATE_WRITER = Kernel(late_writer, 256, pdl=True)
-
-
-def after_late_write(values, then):
-    """Runs `then(array, stream)` in a graph, right behind a kernel that fills `array` late."""
-    device = gpu.current()
-    source, target = cuda.to_device(values), cuda.to_device(np.zeros_like(values))
-    write = LATE_WRITER.over(1, view_of(source), view_of(target), values.size, 200_000)
-    steps = [write.bind(device.stream), then(target, device.stream)]
-    graph = device.capture(lambda: [step() for step in steps])
-    graph()
-    device.synchronize()
-    graph.close()
-
-
 @pytest.mark.parametrize("name", [name for name, rung in RUNGS if rung == "tuned_pdl"])
 def test_pdl_rung_waits_for_the_launch_that_writes_its_input(name):
     runnable(name, "tuned_pdl")
@@ -206,7 +178,7 @@ def test_compute_sanitizer(tool):
         "-q",
         "-p",
         "no:cacheprovider",
-        __file__,
+        "tests/gpu",
         "-k",
         "edge_shapes",
     ]

@@ -1,0 +1,80 @@
+"""The four problems, and the checks that all of their kernels share."""
+
+from typing import Any
+
+import numpy as np
+
+from perfkit.device.views import View, blank
+from perfkit.errors import UsageError
+from perfkit.harness.problem import Output, Problem
+from perfkit.harness.tolerance import Tolerance
+from perfkit.kernels import quantize_q8
+from perfkit.kernels.parts import operands
+from perfkit.kernels.quant_gemv.formats import Format, in_slices, random_weights
+
+MOST_COLUMNS = 4
+PADDING = 3
+
+
+def check_shape(form: Format, n: int, k: int, m: int) -> None:
+    quantize_q8.require_whole_blocks(k, form.block, f" for {form}")
+    if not isinstance(n, int) or n < 1:
+        raise UsageError(f"n must be a whole number from 1 up, not {n!r}.")
+    if not isinstance(m, int) or not 1 <= m <= MOST_COLUMNS:
+        raise UsageError(f"m must be from 1 to {MOST_COLUMNS}, not {m!r}.")
+
+
+def problem(form: Format) -> Problem:
+    def inputs(rng: np.random.Generator, n: int, k: int, m: int = 1) -> dict[str, np.ndarray]:
+        check_shape(form, n, k, m)
+        activations = quantize_q8.reference(**quantize_q8.inputs(rng, k, m))
+        return {"weights": random_weights(form, rng, n, k), **activations}
+
+    def reference(weights: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        import gguf
+
+        kind, x = gguf.GGMLQuantizationType[form.name.upper()], codes * scales.repeat(32, axis=1)
+
+        def product(rows: np.ndarray) -> np.ndarray:
+            # As one long row: gguf works 16 rows at a time, too little for threads to share.
+            values = gguf.dequantize(rows.reshape(1, -1), kind).reshape(len(rows), -1)
+            return np.einsum("nk,mk->nm", values.astype(np.float64), x)
+
+        return in_slices(product, weights).T
+
+    # The default bytes are right: the weights at their GGUF size, the activations and the outputs.
+    return Problem(
+        f"gemv_{form}",
+        inputs,
+        reference,
+        flops=lambda n, k, m: 2 * n * k * m,
+        outputs=lambda n: Output(np.float32, strides=(n + PADDING, 1)),
+        tolerance=Tolerance(atol=1e-4, peak=1e-4),
+        unit="none",  # The products are integer ones.
+    )
+
+
+def checked_sizes(
+    form: Format, codes: View, scales: View, sums: View, out: View
+) -> tuple[int, int, int]:
+    """n, k and m of a launch."""
+    m, k = quantize_q8.checked_activations(codes, scales, sums)
+    rows, n = operands.matrices(out=out)
+    if rows != m:
+        raise UsageError(f"out must have the shape ({m}, n), not {out.shape}.")
+    check_shape(form, n, k, m)
+    if codes.address % 16 or (scales.address | sums.address) % 8:
+        raise UsageError("codes must start at a multiple of 16 bytes, and scales and sums of 8.")
+    return n, k, m
+
+
+def check_packed(name: str, view: View, shape: tuple[int, ...]) -> None:
+    if (view.shape, view.dtype) != (shape, np.uint8) or not view.dense or view.address % 16:
+        raise UsageError(
+            f"{name} must be what the variant's `prepare` gives: aligned uint8, shaped {shape}."
+        )
+
+
+def blanks(n: int, k: int, m: int, **packed: tuple[int, ...]) -> dict[str, Any]:
+    weights = {name: blank(*shape, dtype=np.uint8) for name, shape in packed.items()}
+    return {**weights, **quantize_q8.blank_activations(k, m), "out": blank(m, n)}

@@ -1,0 +1,294 @@
+"""The tuned kernel: a warp multiplies a tile of 16 rows by 256 weights on the int8 tensor cores.
+
+`mma` multiplies by eight columns, and a GEMV has one. So each column takes a different run of 32
+activations, and is zero outside it. The result then holds every row's dot product with every run,
+apart, as the runs' scales need them: four to a lane, and none wasted.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from perfkit.device import ptx, ptx_integer
+from perfkit.device.inline import device_function
+from perfkit.device.kernel import Floats, Kernel, Launch, Words, blocks, launcher, specialized
+from perfkit.device.ptx import f32, i32
+from perfkit.device.views import View
+from perfkit.harness.variant import Variant
+from perfkit.kernels.parts import operands, rowwise
+from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.quant_gemv import problems, tiles
+from perfkit.kernels.quant_gemv.formats import UNIT, Format, repacker, units_in
+
+REGISTERS = 65536
+LOW, HIGH = 0x0F0F0F0F, ~0x0F0F0F0F
+
+
+class Split(NamedTuple):
+    """A block owns 16 rows, and its `warps` share their tiles. `resident` blocks must fit at once.
+
+    `once` says that there is exactly one tile for each warp; `ragged`, that the last is cut short.
+    """
+
+    warps: int
+    resident: int
+    once: bool
+    ragged: bool
+
+    def __str__(self) -> str:
+        flags = [name for name in ("once", "ragged") if getattr(self, name)]
+        return " ".join([f"{self.warps} warps, {self.resident} resident", *flags])
+
+
+def held_words(form: Format) -> int:
+    """A lane's part of a tile: its chunks, two words for its runs, and two of float16 scales."""
+    return 4 * form.bits + 4
+
+
+@functools.cache
+def tile_loader(form: Format) -> Any:
+    chunks, halves, words = form.bits, tiles.half_words(form), tiles.tile_words(form)
+    rest = 4 * chunks
+
+    @device_function
+    def load(held: Any, source: Any, tile: int, lane: int) -> None:
+        first, g = tile * words, lane >> 2
+        after = first + 128 * chunks
+        held[rest], held[rest + 1] = ptx_integer.fixed2(source, after + 2 * lane, True)
+        if halves == 2:
+            held[rest + 2], held[rest + 3] = ptx_integer.fixed2(source, after + 64 + 2 * g, True)
+        elif halves == 1:
+            held[rest + 2] = ptx_integer.fixed1(source, after + 64 + g, True)
+        for j in range(chunks):
+            four = ptx_integer.fixed4(source, first + 128 * j + 4 * lane, True)
+            held[4 * j], held[4 * j + 1], held[4 * j + 2], held[4 * j + 3] = four
+
+    return load
+
+
+@functools.cache
+def activation_loader(form: Format, m: int, ragged: bool) -> Any:
+    """For each column, lane 4g + t gets two words in `x`: its bytes of the two halves of run g.
+
+    In `figures` it gets four floats: the scales of runs 2t and 2t + 1, and then their sums.
+    """
+    has_minima = form.bits < 6
+
+    @device_function
+    def load(x: Any, figures: Any, arrays: Any, unit: int, runs: int, lane: int) -> None:
+        codes, scales, sums = arrays
+        run, pair = 8 * unit + (lane >> 2), 8 * unit + 2 * (lane & 3)
+        for c in range(m):
+            for i in range(2):
+                word = 8 * (c * runs + run) + 4 * i + (lane & 3)
+                x[2 * c + i] = ptx_integer.load1(codes, word, not ragged or run < runs)
+                if ragged:  # Only q8_0 can be, and it needs no sums.
+                    figures[4 * c + i] = ptx.load1(scales, c * runs + pair + i, pair + i < runs, 0)
+            if not ragged:
+                figures[4 * c], figures[4 * c + 1] = ptx_integer.load_pair(scales, c * runs + pair)
+            if has_minima:
+                both = ptx_integer.load_pair(sums, c * runs + pair)
+                figures[4 * c + 2], figures[4 * c + 3] = both
+
+    return load
+
+
+@functools.cache
+def operand(form: Format) -> Any:
+    """Word i of the A operand for chunk j: the runs' first halves, or the second, scaled up."""
+    extra = form.bits - 4
+    above = 0x10101010 * (2**extra - 1) if extra < 4 else 0
+    below, sharing = above >> extra, 4 // max(extra, 1)
+
+    @device_function
+    def word(held: Any, half: int, j: int, i: int) -> int:
+        if extra == 4:
+            return held[16 * half + 4 * j + i]
+        nibbles = i32(held[4 * j + i] & (HIGH if half else LOW))
+        if extra == 0:
+            return nibbles
+        bits = held[16 + 4 * (j // sharing) + i]
+        bits = ptx_integer.rotate_right(bits, 2 * extra * (j % sharing))
+        return i32(nibbles | bits & (below if half else above))
+
+    return word
+
+
+@functools.cache
+def run_factors(form: Format) -> Any:
+    """For result i of a lane (row i / 2, run i % 2): its scale, and its minimum or second scale."""
+    bits, rest = form.bits, 4 * form.bits
+    down = 1 / 2 ** (8 - bits)  # Undoes the scaling up of the second halves.
+
+    @device_function
+    def factors(held: Any, i: int) -> tuple[float, float]:
+        word, row, run = held[rest + (i >> 1)], i >> 1, i & 1
+        if bits == 8:
+            return ptx_integer.halves(word)[run], f32(0)
+        first = f32(ptx_integer.signed_byte(word, 2 * run))
+        second = f32(ptx_integer.signed_byte(word, 2 * run + 1))
+        if bits == 6:
+            d = ptx_integer.halves(held[rest + 2])[row]
+            return d * first, d * f32(down) * second
+        d, dmin = ptx_integer.halves(held[rest + 2 + row])
+        return d * f32(down) * first, dmin * second
+
+    return factors
+
+
+@functools.cache
+def half_product(form: Format, m: int, half: int) -> Any:
+    """Adds the products of one half of every run to `dots`, four for each activation column."""
+    word, up, centred = operand(form), 2 ** (8 - form.bits), form.bits == 6
+    mma = ptx_integer.mma_signed if form.bits == 8 else ptx_integer.mma_unsigned
+    # Four bytes of -32, scaled up as this half's codes are.
+    offset = (-0x7F7F7F80 if half else -0x1F1F1F20) if centred else 0
+
+    @device_function
+    def product(dots: Any, held: Any, x: Any, g: int) -> None:
+        for c in range(m):
+            if centred:  # q6_k takes 32 off each code: start from -32 times the activations' sums.
+                own = x[2 * c + half]
+                start = ptx_integer.mma_signed(offset, offset, 0, 0, own, 0, 0, 0, 0, 0)
+                dots[4 * c], dots[4 * c + 1], dots[4 * c + 2], dots[4 * c + 3] = start
+            else:
+                for i in range(4):
+                    dots[4 * c + i] = dots[4 * c + i] * up if half else 0
+        for j in range(4):
+            a0, a1 = word(held, half, j, 0), word(held, half, j, 1)
+            a2, a3 = word(held, half, j, 2), word(held, half, j, 3)
+            for c in range(m):
+                own, i = x[2 * c + half], 4 * c
+                b0, b1 = own if g == 2 * j else i32(0), own if g == 2 * j + 1 else i32(0)
+                more = mma(a0, a1, a2, a3, b0, b1, dots[i], dots[i + 1], dots[i + 2], dots[i + 3])
+                dots[i], dots[i + 1], dots[i + 2], dots[i + 3] = more
+
+    return product
+
+
+@functools.cache
+def tile_product(form: Format, m: int) -> Any:
+    """Adds a tile's products to a lane's `totals`: its two rows, for each activation column."""
+    first_halves, second_halves = half_product(form, m, 0), half_product(form, m, 1)
+    factors, apart, has_minima, count = run_factors(form), form.bits == 6, form.bits < 6, 4 * m
+
+    @device_function
+    def product(totals: Any, held: Any, x: Any, figures: Any, g: int) -> None:
+        dots = cuda.local.array(count, i32)
+        first_halves(dots, held, x, g)
+        for i in range(count if apart else 0):  # Each half has a scale of its own.
+            scale = factors(held, i & 3)[0] * figures[4 * (i >> 2) + (i & 1)]
+            totals[i >> 1] = ptx.fma(scale, f32(dots[i]), totals[i >> 1])
+        second_halves(dots, held, x, g)
+        for i in range(count):
+            one, other = factors(held, i & 3)
+            place = 4 * (i >> 2) + (i & 1)
+            scale = (other if apart else one) * figures[place]
+            totals[i >> 1] = ptx.fma(scale, f32(dots[i]), totals[i >> 1])
+            if has_minima:
+                totals[i >> 1] = ptx.fma(-other, figures[place + 2], totals[i >> 1])
+
+    return product
+
+
+@specialized
+def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
+    """Warp w takes tiles w, w + warps and so on. It loads the next while it multiplies this one."""
+    warps, resident, once, ragged = split
+    load_tile, load_x = tile_loader(form), activation_loader(form, m, ragged)
+    multiply, quad_sum = tile_product(form, m), rowwise.within_warp("sum", 4)
+    words, results, floats = held_words(form), 2 * m, 4 * m
+    outputs, slot_count = 16 * m, 16 * m * warps
+
+    def kernel(
+        packed: Words,
+        codes: Words,
+        scales: Floats,
+        sums: Floats,
+        out: Floats,
+        n: int,
+        k: int,
+        pitch: int,
+    ) -> None:
+        held, next_held = cuda.local.array(words, i32), cuda.local.array(words, i32)
+        x, next_x = cuda.local.array(results, i32), cuda.local.array(results, i32)
+        figures, next_figures = cuda.local.array(floats, f32), cuda.local.array(floats, f32)
+        totals, slots = cuda.local.array(results, f32), cuda.shared.array(slot_count, f32)
+        lane, warp = ptx.thread() & 31, ptx.thread() >> 5
+        runs = 8 * warps if once else k >> 5
+        count, unit = (runs + 7) >> 3, warp  # There are never more warps than tiles.
+        for i in range(results):
+            totals[i] = 0
+        if pdl:
+            ptx.let_next_start()
+        load_tile(next_held, packed, ptx.block() * count + unit, lane)
+        if pdl:  # The weights are on their way; all else may be the last launch's to write.
+            ptx.wait_for_previous()
+        load_x(next_x, next_figures, (codes, scales, sums), unit, runs, lane)
+        while True:
+            for i in range(words):
+                held[i] = next_held[i]
+            for i in range(floats):
+                x[i >> 1], figures[i] = next_x[i >> 1], next_figures[i]
+            unit += warps
+            more = not once and unit < count
+            if more:
+                load_tile(next_held, packed, ptx.block() * count + unit, lane)
+                load_x(next_x, next_figures, (codes, scales, sums), unit, runs, lane)
+            multiply(totals, held, x, figures, i32(lane >> 2))
+            if not more:
+                break
+        for i in range(results):
+            total = quad_sum(totals[i])
+            if lane & 3 == 0:
+                slots[warp * outputs + 8 * i + (lane >> 2)] = total
+        cuda.syncthreads()  # Every warp's sums are in place before any is read.
+        for turn in range(-(-outputs // (32 * warps))):
+            place = ptx.thread() + 32 * warps * turn
+            row = 16 * ptx.block() + (place & 15)
+            if place < outputs and row < n:
+                total = slots[place]
+                for other in range(1, warps):
+                    total += slots[other * outputs + place]
+                out[(place >> 4) * pitch + row] = total
+
+    return Kernel(kernel, 32 * warps, since=80, resident=resident, pdl=pdl)
+
+
+def choose(form: Format, k: int, m: int) -> Split:
+    """A warp for each tile if that leaves room for two blocks on a multiprocessor, and else fewer.
+
+    With one, a matrix of a few more row tiles than multiprocessors would take two turns. The
+    figures are the registers that a thread needs without spilling.
+    """
+    count, ragged, room = units_in(k), k % UNIT != 0, REGISTERS // 32 // 2
+    if not ragged and count * (64 if m == 1 or form.bits in (4, 8) else 96) <= room:
+        return Split(count, 3 if m == 1 and 3 * count * 64 <= 2 * room else 2, True, False)
+    turns = blocks(count, room // (96 if m == 1 else 160))
+    return Split(blocks(count, turns), 2, False, ragged)
+
+
+def variant(form: Format, pdl: bool, name: str, about: str) -> Variant:
+    @launcher
+    def launch(tiles: View, codes: View, scales: View, sums: View, out: View) -> Launch:
+        n, k, m = problems.checked_sizes(form, codes, scales, sums, out)
+        problems.check_packed("tiles", tiles, shape_of(n, k))
+        kernel = tensor_gemv(form, m, choose(form, k, m), pdl)
+        return kernel.over(
+            tiles.shape[0], tiles, codes, scales, sums, out, n, k, operands.pitch(out)
+        )
+
+    def blanks(n: int, k: int, m: int = 1) -> dict[str, View]:
+        return problems.blanks(n, k, m, tiles=shape_of(n, k))
+
+    shape_of = functools.partial(tiles.packed_shape, form)
+    return rung(
+        launch, blanks, name=name, about=about, pdl=pdl, prepare=repacker("tiles", tiles.pack, form)
+    )
+
+
+def variants(form: Format) -> list[Variant]:
+    about = "Tiles of 16 rows go straight from contiguous loads into the int8 tensor cores."
+    overlapped = "The same, fetching its weights while the launch before it ends."
+    return [variant(form, False, "tuned", about), variant(form, True, "tuned_pdl", overlapped)]

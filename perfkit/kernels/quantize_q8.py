@@ -1,0 +1,132 @@
+"""Activations to int8, in blocks of 32: the input of the quantised matrix-vector products.
+
+A block has a scale of max|x| / 127, codes rounded to nearest, and the sum of scale x codes.
+"""
+
+import numpy as np
+from numba import cuda
+
+from perfkit.device import ptx, ptx_integer
+from perfkit.device.kernel import Bytes, Floats, Kernel, Launch, blocks, launcher, specialized
+from perfkit.device.ptx import f32
+from perfkit.device.views import View, blank
+from perfkit.errors import UsageError
+from perfkit.harness.problem import Problem
+from perfkit.kernels.parts import operands, rowwise
+from perfkit.kernels.parts.chunks import chunk_access
+from perfkit.kernels.parts.ladder import ladder
+
+BLOCK = 32
+THREADS = 128
+EPS = float(np.finfo(np.float32).eps)
+
+
+def require_whole_blocks(k: int, block: int = BLOCK, of: str = "") -> None:
+    if not isinstance(k, int) or k <= 0 or k % block:
+        raise UsageError(f"k must be a positive multiple of {block}{of}, not {k!r}.")
+
+
+def inputs(rng: np.random.Generator, k: int, m: int = 1) -> dict[str, np.ndarray]:
+    """One block in eight is all zeros."""
+    require_whole_blocks(k)
+    x = rng.standard_normal((m, k // BLOCK, BLOCK), dtype=np.float32)
+    x[:, 3::8] = 0
+    return {"x": x.reshape(m, k)}
+
+
+def reference(x: np.ndarray) -> dict[str, np.ndarray]:
+    parts = x.reshape(len(x), -1, BLOCK)
+    scales = np.abs(parts).max(axis=2) / 127
+    codes = np.rint(parts / np.where(scales > 0, scales, 1)[..., None])
+    sums = scales * codes.sum(axis=2)
+    return {"codes": codes.astype(np.int8).reshape(x.shape), "scales": scales, "sums": sums}
+
+
+def check(x: np.ndarray, codes: np.ndarray, scales: np.ndarray, sums: np.ndarray) -> str | None:
+    """A value that lies within rounding of a tie may go either way, and its sum goes with it."""
+    parts, given = (
+        x.reshape(*scales.shape, BLOCK).astype(float),
+        codes.reshape(*scales.shape, BLOCK),
+    )
+    true = np.abs(parts).max(axis=2) / 127
+    total = true * given.sum(axis=2)
+    exact = parts / np.where(true > 0, true, 1)[..., None]
+    right = {
+        "scale": np.abs(scales - true) <= 2 * EPS * true,
+        "code": (np.abs(given - exact) <= 0.5 + 4 * EPS * np.abs(exact)).all(axis=2),
+        "sum": np.abs(sums - total) <= 4 * EPS * np.abs(total),
+    }
+    for part, fine in right.items():
+        if not fine.all():
+            return f"{(~fine).sum()} blocks have a wrong {part}, first {np.argwhere(~fine)[0]}"
+    return None
+
+
+problem = Problem("quantize_q8", inputs, reference, flops=lambda k, m: 4 * k * m, check=check)
+
+
+@specialized
+def quantize(width: int) -> Kernel:
+    """A thread owns `width` values, and 32 / width neighbouring lanes share a block."""
+    lanes = BLOCK // width
+    load, _ = chunk_access(width)
+    block_max, block_sum = rowwise.within_warp("max", lanes), rowwise.within_warp("sum", lanes)
+
+    def kernel(x: Floats, codes: Bytes, scales: Floats, sums: Floats, n: int) -> None:
+        values = cuda.local.array(width, f32)
+        first = (ptx.block() * THREADS + ptx.thread()) * width
+        load(values, 0, x, first, first < n, 0)
+        top, total = f32(0), f32(0)
+        for i in range(width):
+            top = ptx.maximum(top, abs(values[i]))
+        scale = block_max(top) / f32(127)
+        for i in range(width):
+            code = ptx_integer.nearest(values[i] / scale if scale > 0 else f32(0))
+            code = ptx.i32(max(min(code, 127), -127))  # A subnormal scale has too few digits.
+            total += f32(code)
+            if first < n:
+                codes[first + i] = code
+        total = block_sum(total)
+        if first < n and first & (BLOCK - 1) == 0:
+            scales[first >> 5], sums[first >> 5] = scale, scale * total
+
+    return Kernel(kernel, THREADS, since=80)
+
+
+def checked_activations(codes: View, scales: View, sums: View) -> tuple[int, int]:
+    """Their m and k."""
+    if len(codes.shape) != 2 or codes.dtype != np.int8 or not codes.dense:
+        raise UsageError("codes must be a contiguous int8 array of the shape (m, k).")
+    m, k = codes.shape
+    require_whole_blocks(k)
+    operands.dense((m, k // BLOCK), scales=scales, sums=sums)
+    return m, k
+
+
+def plan(width: int, x: View, codes: View, scales: View, sums: View) -> Launch:
+    operands.dense(checked_activations(codes, scales, sums), x=x)
+    return quantize(width).over(blocks(x.size, THREADS * width), x, codes, scales, sums, x.size)
+
+
+@launcher
+def warp_per_block(x: View, codes: View, scales: View, sums: View) -> Launch:
+    """A warp for each block of 32, and a lane for each value."""
+    return plan(1, x, codes, scales, sums)
+
+
+@launcher
+def wide_loads(x: View, codes: View, scales: View, sums: View) -> Launch:
+    """A lane takes four values, so a block's sum needs three shuffles instead of five."""
+    return plan(operands.width(x), x, codes, scales, sums)
+
+
+def blank_activations(k: int, m: int) -> dict[str, View]:
+    scales = blank(m, k // BLOCK)
+    return {"codes": blank(m, k, dtype=np.int8), "scales": scales, "sums": scales}
+
+
+def blanks(k: int, m: int = 1) -> dict[str, View]:
+    return {"x": blank(m, k), **blank_activations(k, m)}
+
+
+variants = ladder(blanks, warp_per_block, wide_loads)

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from gemv_checks import (
+    PROBLEMS,
+    arguments,
+    check_gemv,
+    check_probe_sees,
+    check_quantize,
+    extremes,
+    there,
+)
+from late_write import after_late_write
+
+import perfkit as pk
+from perfkit.device import driver
+from perfkit.device.compiler import compile_kernels
+from perfkit.harness.case import Case
+from perfkit.harness.judge import judge
+
+pytestmark = pytest.mark.gpu
+RUNGS = [name for name, each in pk.builtin("gemv_q4_k")[1].items() if each.role == "kernel"]
+
+
+def shapes_of(name):
+    """n, k and m: one row, ragged rows, many tiles, and for q8_0 a k that ends inside one."""
+    ragged = [(5, 32, 1), (19, 800, 3)] if name == "gemv_q8_0" else []
+    return [(1, 256, 1), (33, 768, 3), (1001, 5888, 1), (47, 9216, 4), *ragged]
+
+
+def runnable(name, rung):
+    if reason := pk.builtin(name)[1][rung].supports(driver.card(), n=1, k=256):
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compiled_together():
+    arch, kernels = driver.card().arch, []
+    for name in PROBLEMS:
+        for variant in pk.builtin(name, RUNGS)[1].values():
+            kernels += [
+                each for n, k, m in shapes_of(name) for each in variant.kernels(n=n, k=k, m=m)
+            ]
+    compile_kernels([kernel for kernel in kernels if not kernel.why_not(arch)], arch)
+
+
+@pytest.mark.parametrize("rung", RUNGS)
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_edge_shapes(name, rung):
+    runnable(name, rung)
+    for shape in shapes_of(name):
+        check_gemv(name, rung, *shape)
+    check_gemv(name, rung, 2, 256, 1, extremes)
+
+
+@pytest.mark.parametrize("rung", ["warp_per_block", "wide_loads"])
+def test_quantizer_edge_shapes(rung):
+    for k, m in [(128, 1), (2560, 1), (9248, 3)]:
+        check_quantize(rung, k, m)
+
+
+@pytest.mark.parametrize("late", ["codes", "scales", "sums"])
+@pytest.mark.parametrize("shape", [{"n": 33, "k": 768, "m": 3}, {"n": 47, "k": 9216, "m": 4}])
+def test_pdl_waits_for_the_launch_that_writes_the_activations(late, shape):
+    runnable("gemv_q4_k", "tuned_pdl")
+    problem, variants = pk.builtin("gemv_q4_k")
+    case, out = Case(problem, shape, seed=0), there(np.zeros((shape["m"], shape["n"]), "f4"))
+    given, bind = arguments(variants["tuned_pdl"], case.inputs), variants["tuned_pdl"].fn.bind
+    after_late_write(
+        case.inputs[late].copy(), lambda x, s: bind(**given | {late: x}, out=out, stream=s)
+    )
+    assert judge(case, {"out": out.copy_to_host()}, problem.tolerance)["error_ratio"] <= 1
+
+
+@pytest.mark.parametrize("name", ["read_floor", "loads", "loads_shuffle", "no_head", "loads_only"])
+def test_the_compiler_kept_each_probe_s_loads(name):
+    for byte in range(0, 2 * 176, 4):
+        check_probe_sees(name, byte)

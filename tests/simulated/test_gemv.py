@@ -1,0 +1,34 @@
+import pytest
+from gemv_checks import PROBLEMS, check_gemv, check_probe_sees, check_quantize, extremes
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_tuned(name):
+    check_gemv(name, "tuned", 17, 512, 1)
+    check_gemv(name, "tuned_pdl", 3, 288 if name == "gemv_q8_0" else 768, 3)
+    check_gemv(name, "tuned", 2, 256, 1, extremes)
+
+
+def test_tuned_walks_along_a_long_row():
+    check_gemv("gemv_q5_k", "tuned", 1, 11 * 256, 2)
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_template_decodes(name):
+    check_gemv(name, "default", 3, 288 if name == "gemv_q8_0" else 1280, 2)
+    check_gemv(name, "word", 2, 256, 1)
+
+
+@pytest.mark.parametrize("rung", ["rows2", "rows4", "wide", "lanes64", "lanes128"])
+def test_template_shares_rows(rung):
+    check_gemv("gemv_q4_k", rung, 3, 4352 if "lanes" in rung else 256, 1)
+
+
+@pytest.mark.parametrize("rung", ["warp_per_block", "wide_loads"])
+def test_quantize(rung):
+    check_quantize(rung, 160, 1)
+
+
+@pytest.mark.parametrize("name", ["read_floor", "loads", "loads_shuffle", "no_head", "loads_only"])
+def test_probe(name):
+    check_probe_sees(name, 176 + 20)
