@@ -70,7 +70,7 @@ def test_gemv_compiles_into_registers(name, arch):
     if name == "gemv_q5_k":
         chosen += [(rung, 2560, 2) for rung in variants if "tuned" not in rung]
     for rung, k, m in chosen:
-        for artifact in compiled(variants[rung].kernels(n=64, k=k, m=m), arch):
+        for artifact in compiled(variants[rung].kernels(n=4096, k=k, m=m), arch):
             assert arch != 90 or artifact.spill_bytes == artifact.stack_bytes == 0
             assert ".f64" not in artifact.ptx and ("mma.sync" in artifact.ptx) == ("tuned" in rung)
             assert ("ld.global.v4" in artifact.ptx) == (

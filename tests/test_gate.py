@@ -397,3 +397,17 @@ def test_bfloat16_is_held_to_its_own_precision():
     assert "are zero" in reason(dropping(2e-5), *setting)
     twice = matrix_problem(lambda x: 2 * x, 1, 1000, dtype=bfloat16)
     assert "wrong" in reason(lambda x: (2.05 * x.astype("f4")).astype(bfloat16), *twice)
+
+
+def test_a_very_long_sum_may_not_drop_a_block():
+    shapes = [{"rows": 1, "cols": 2**24, "terms": "positive"}]
+    assert "wrong" in reason(lambda x: x[:, :-8192].sum(axis=1), sums.problem, shapes)
+
+
+def test_ill_conditioning_excuses_only_a_little_in_bfloat16():
+    def off_by(factor):
+        return lambda x: (factor * layer_norm(x.astype("f4"))).astype(x.dtype)
+
+    setting = matrix_problem(layer_norm, 8, 512, 1, 100, ml_dtypes.bfloat16)
+    passes(off_by(1), *setting)
+    assert "wrong" in reason(off_by(0.85), *setting)

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import pickle
 import re
 import threading
 import time
@@ -11,6 +12,7 @@ import pytest
 from toys import add, double, doubling, on_cpu, python, row
 
 import perfkit as pk
+from perfkit.harness import isolation
 
 SHAPES = [{"n": 10}, {"n": 20}, {"n": 30}]
 
@@ -129,3 +131,19 @@ def test_isolation_names_what_it_cannot_send():
     lock = threading.Lock()
     with pytest.raises(pk.Error, match="variant 'locked'"):
         on_cpu({"locked": lambda x: lock and 2 * x}, isolate=True)
+
+
+def test_isolation_sends_a_variant_as_it_was_before_it_ran():
+    state = {}
+
+    def keeps_a_lock(x):
+        with state.setdefault("lock", threading.Lock()):
+            return 2 * x
+
+    assert set(on_cpu([keeps_a_lock], shapes=SHAPES[:2], isolate=True).frame["status"]) == {"ok"}
+
+
+@pytest.mark.parametrize("name", pk.catalog.NAMES)
+def test_built_in_variants_can_be_sent_to_a_child(name):
+    problem, variants = pickle.loads(isolation.pack(pk.builtin(name), name))
+    assert problem.name == name and list(variants) == list(pk.builtin(name)[1])

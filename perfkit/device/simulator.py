@@ -1,9 +1,10 @@
 """Runs kernels in Numba's simulator (NUMBA_ENABLE_CUDASIM=1), which gives each CUDA thread a
-Python thread. This adds what it lacks: pointers, and the exchange of values within a warp."""
+Python thread. This adds pointers, sound shared memory, and exchanges within a warp."""
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numba import cuda
@@ -37,6 +38,22 @@ class Pointer:
         self.run(index, 1)[0] = value
 
 
+class Shared:
+    """Shared memory, an array for each call in the code.
+
+    Numba's own goes by line, and two threads that reach one together can each get their own array.
+    """
+
+    def __init__(self) -> None:
+        self.arrays: dict[tuple[Any, ...], np.ndarray] = {}
+
+    def array(self, shape: Any, dtype: Any) -> np.ndarray:
+        caller, thread = sys._getframe(1), cast(Any, threading.current_thread())
+        key = caller.f_code, caller.f_lasti, *thread.blockIdx
+        # Not zeros, so that reading what nobody wrote shows.
+        return self.arrays.setdefault(key, np.full(shape, 1 << 30, dtype))
+
+
 def exchange(value: Any) -> tuple[int, list[Any]]:
     """This thread's lane, and the value that each lane of its warp gave. All 32 must call."""
     thread: Any = threading.current_thread()
@@ -54,9 +71,10 @@ def launch(
     fn: Callable[..., None], grid: tuple[int, ...], threads: int, arguments: Sequence[Any]
 ) -> None:
     def thread(*arguments: Any) -> None:
+        cuda._shared = shared  # Inside a kernel, `cuda` is the launch's own stand-in.
         with np.errstate(all="ignore"):  # A GPU overflows in silence.
             body(*arguments)
 
-    body = cuda.jit(device=True)(fn)
+    body, shared = cuda.jit(device=True)(fn), Shared()
     _warps.clear()
     cuda.jit(thread)[grid, threads](*arguments)

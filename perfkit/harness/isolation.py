@@ -35,14 +35,14 @@ def pack(value: Any, what: str) -> bytes:
         ) from None
 
 
-def trial(task: bytes, timeout: float) -> dict[str, Any] | None:
+def trial(task: bytes, shape: dict[str, Any], timeout: float) -> dict[str, Any] | None:
     """The fields of a failed gate record, or None if the variant survived and was right.
 
-    `task` is a pickled callable that takes a function to call when the variant is about to run.
+    `task` is a pickled callable of the shape, and of a function to call once it is set up.
     """
     with tempfile.TemporaryDirectory(prefix="perfkit-") as name:
         folder = Path(name)
-        (folder / "task").write_bytes(pickle.dumps((task, timeout)))
+        (folder / "task").write_bytes(pickle.dumps((task, shape, timeout)))
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-c", CHILD, json.dumps(list(map(str, sys.path))), name],
@@ -77,7 +77,7 @@ def trial(task: bytes, timeout: float) -> dict[str, Any] | None:
 
 def child(name: str) -> None:
     folder = Path(name)
-    task, timeout = pickle.loads((folder / "task").read_bytes())
+    task, shape, timeout = pickle.loads((folder / "task").read_bytes())
 
     def ready() -> None:
         signal.alarm(
@@ -85,6 +85,6 @@ def child(name: str) -> None:
         )  # Ends this process even if its parent has been killed.
         (folder / "ready").touch()
 
-    (folder / "draft").write_bytes(pickle.dumps(pickle.loads(task)(ready)))
+    (folder / "draft").write_bytes(pickle.dumps(pickle.loads(task)(shape, ready)))
     (folder / "draft").replace(folder / "answer")
     os._exit(0)  # Threads that the variant left behind must not keep the process alive.

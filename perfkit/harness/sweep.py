@@ -65,6 +65,7 @@ class Sweep:
     variants: list[Variant]
     shapes: list[Shape]
     options: Options
+    _packed: dict[str, bytes] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
     def checked(cls, problem: Any, variants: Any, shapes: Any, options: Options) -> "Sweep":
@@ -103,10 +104,12 @@ class Sweep:
         declaration = self.declaration()
         present = None if isinstance(device, str) else device
         cases = preflight(self.problem, self.variants, self.shapes, self.options, present)
-        if self.options.isolate:
-            isolation.pack(self.problem, f"problem {self.problem.name!r}")
-            for variant in self.variants:
-                isolation.pack(variant, variant.part())
+        # Packed before any of them has run here, and gathered state that cannot be sent.
+        for variant in self.variants if self.options.isolate else ():
+            brief = dataclasses.replace(self.options, isolate=False, rounds=1, warmup=0)
+            alone = Sweep(self.problem, [variant], [], brief)
+            what = f"{variant.part()} and its problem"
+            self._packed[variant.name] = isolation.pack(alone._failure, what)
         recorder.emit(declaration.pop("record"), **declaration)
         emit = functools.partial(recorder.emit, problem=self.problem.name)
         if isinstance(device, str):
@@ -190,11 +193,9 @@ class Sweep:
         Timing(device, entrants, touched, self.options, emit).run()
 
     def _try_apart(self, variant: Variant, shape: Shape) -> dict[str, Any] | None:
-        brief = dataclasses.replace(self.options, isolate=False, rounds=1, warmup=0)
-        alone = Sweep(self.problem, [variant], [shape], brief)
-        return isolation.trial(isolation.pack(alone._failure, variant.part()), self.options.timeout)
+        return isolation.trial(self._packed[variant.name], shape, self.options.timeout)
 
-    def _failure(self, ready: Callable[[], None]) -> dict[str, Any] | None:
+    def _failure(self, shape: Shape, ready: Callable[[], None]) -> dict[str, Any] | None:
         """In the child process: gates the one variant and times it once, in every mode."""
         failures = []
 
@@ -206,7 +207,7 @@ class Sweep:
         if isinstance(device, str):
             raise DeviceError(device)
         try:
-            self._measure_shape(device, self.shapes[0], None, emit, ready)
+            self._measure_shape(device, shape, None, emit, ready)
         except DeviceError as error:
             failures.append({"reason": str(error)})
         return failures[0] if failures else None

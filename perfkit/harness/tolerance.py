@@ -20,7 +20,9 @@ OUTLIER = 64
 REDUCTION = 16
 # However ill-conditioned a problem, its terms count as at most this many times its outputs.
 # Otherwise zeros could pass. The second figure is for types of 16 bits.
-WORST_CONDITION, WORST_NARROW_CONDITION = 512, 8
+WORST_CONDITION, WORST_NARROW_CONDITION = 512, 2
+# A float32 sum of more terms than this, one after another, is no longer a fair way to add.
+MOST_TERMS = 1 << 20
 SAMPLE = 1 << 16
 
 
@@ -107,9 +109,9 @@ def conditioned_extra(
     # Each element's figure comes from a few random trials, so it may be low by chance.
     moved = np.maximum(sensitivity, np.where(sensitivity > 0, usual, 0))
     scale = size + max(rms(size), usual if terms >= REDUCTION else 0)
-    count = max(EPS_OF_TERMS, 2 * math.sqrt(terms))
+    count = max(EPS_OF_TERMS, 2 * math.sqrt(min(terms, MOST_TERMS)))
     extra = count * float(_working(dtype).eps) * np.clip(moved, size, WORST_CONDITION * scale)
     if dtype.itemsize < 4:
-        beyond = np.clip(moved - size, 0, WORST_NARROW_CONDITION * scale)
+        beyond = np.clip(moved - size, 0, WORST_NARROW_CONDITION * (size + rms(size)))
         extra += ROUNDINGS * float(ml_dtypes.finfo(dtype).eps) * beyond
     return extra

@@ -1,15 +1,13 @@
 """gelu(gate) * up, in the tanh form: gelu(x) = x / 2 * (1 + tanh(A * x + B * x³))."""
 
 import math
-from functools import partial
 
 import numpy as np
 
 from perfkit.device import ptx
 from perfkit.device.inline import device_function
-from perfkit.device.kernel import Kernel, Launch, launcher, specialized
+from perfkit.device.kernel import Kernel, specialized
 from perfkit.device.ptx import f32
-from perfkit.device.views import View
 from perfkit.harness.problem import Problem
 from perfkit.kernels.parts import elementwise, traffic
 from perfkit.kernels.parts.elementwise import Tile
@@ -44,32 +42,5 @@ def gelu_gate(fast: bool, pdl: bool, tile: Tile) -> Kernel:
     return elementwise.gate_kernel(fast_gelu if fast else precise_gelu, tile, pdl)
 
 
-def plan(tile: Tile, *arrays: View, fast: bool = False, pdl: bool = False) -> list[Launch]:
-    return elementwise.launches(partial(gelu_gate, fast, pdl), tile, *arrays)
-
-
-@launcher
-def per_element(gate: View, up: View, out: View) -> list[Launch]:
-    """A thread for each element, with the mathematics library's precise functions."""
-    return plan(elementwise.SCALAR, gate, up, out)
-
-
-@launcher
-def wide_loads(gate: View, up: View, out: View) -> list[Launch]:
-    """Moves 16 bytes at once, which puts four times as many bytes in flight."""
-    return plan(elementwise.WIDE, gate, up, out)
-
-
-@launcher
-def tuned(gate: View, up: View, out: View) -> list[Launch]:
-    """Uses the hardware's own exp2 and reciprocal, and sizes its blocks to the work."""
-    return plan(elementwise.fitted(gate.size), gate, up, out, fast=True)
-
-
-@launcher
-def tuned_pdl(gate: View, up: View, out: View) -> list[Launch]:
-    """`tuned`, started while the launch before it ends."""
-    return plan(elementwise.fitted(gate.size), gate, up, out, fast=True, pdl=True)
-
-
-variants = [*ladder(elementwise.blanks, per_element, wide_loads, tuned, tuned_pdl), traffic.pairs]
+per_element, wide_loads, tuned, tuned_pdl = rungs = elementwise.rungs(gelu_gate)
+variants = [*ladder(elementwise.blanks, *rungs), traffic.pairs]

@@ -126,7 +126,7 @@ def tuned(x: View, weight: View, out: View, eps: float = EPS) -> Launch:
 
 @launcher
 def tuned_pdl(x: View, weight: View, out: View, eps: float = EPS) -> Launch:
-    """`tuned`, started while the launch before it ends."""
+    """The tuned kernel, started while the launch before it ends."""
     return fitted(x, weight, out, eps, pdl=True)
 
 

@@ -183,7 +183,7 @@ def tuned(x: View, out: View) -> Launch:
 
 @launcher
 def tuned_pdl(x: View, out: View) -> Launch:
-    """`tuned`, started while the launch before it ends."""
+    """The tuned kernel, started while the launch before it ends."""
     return fitted(x, out, pdl=True)
 
 

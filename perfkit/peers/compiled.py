@@ -10,6 +10,11 @@ from perfkit.harness import calls
 from perfkit.harness.variant import Variant
 
 
+class _Cache(dict[tuple[Any, ...], Callable[..., Any]]):
+    def __reduce__(self) -> Any:
+        return _Cache, ()  # A child process compiles for itself.
+
+
 def torch_compile(fn: Callable[..., Any], *, mode: str | None = None, **settings: Any) -> Variant:
     """`fn`, written in PyTorch, compiled afresh for each shape as one static graph.
 
@@ -19,7 +24,7 @@ def torch_compile(fn: Callable[..., Any], *, mode: str | None = None, **settings
     """
     parameters = calls.parameters(fn, "The function for torch_compile")
     signature = inspect.Signature(parameters)
-    _compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+    _compiled = _Cache()
 
     def bind(**arguments: Any) -> Callable[[], Any]:
         import torch

@@ -24,7 +24,7 @@ RUNGS = [name for name, each in pk.builtin("gemv_q4_k")[1].items() if each.role 
 def shapes_of(name):
     """n, k and m: one row, ragged rows, many tiles, and for q8_0 a k that ends inside one."""
     ragged = [(5, 32, 1), (19, 800, 3)] if name == "gemv_q8_0" else []
-    return [(1, 256, 1), (33, 768, 3), (1001, 5888, 1), (47, 9216, 4), *ragged]
+    return [(1, 256, 1), (33, 768, 3), (1001, 5888, 1), (2049, 9216, 4), *ragged]
 
 
 def runnable(name, rung):

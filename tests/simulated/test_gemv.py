@@ -10,7 +10,7 @@ def test_tuned(name):
 
 
 def test_tuned_walks_along_a_long_row():
-    check_gemv("gemv_q5_k", "tuned", 1, 11 * 256, 2)
+    check_gemv("gemv_q5_k", "tuned", 1, 23 * 256, 2)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

@@ -1,12 +1,13 @@
 """out = activation(gate) * up, element by element: the kernel behind the gated activations."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from numba import cuda
 
 from perfkit.device import ptx
-from perfkit.device.kernel import Floats, Kernel, Launch, blocks
+from perfkit.device.kernel import Floats, Kernel, Launch, blocks, launcher
 from perfkit.device.ptx import f32
 from perfkit.device.views import View, blank
 from perfkit.kernels.parts import operands
@@ -89,3 +90,29 @@ def launches(
             parts = (view.flat(start, count) for view in (gate, up, out))
             found.append(make(own).over(blocks(count, own.floats), *parts, count))
     return found
+
+
+def rungs(make: Callable[[bool, bool, Tile], Kernel]) -> list[Any]:
+    """The ladder of a gate whose kernels come from `make(fast, pdl, tile)`."""
+
+    @launcher
+    def per_element(gate: View, up: View, out: View) -> list[Launch]:
+        """A thread for each element, with the mathematics library's precise functions."""
+        return launches(partial(make, False, False), SCALAR, gate, up, out)
+
+    @launcher
+    def wide_loads(gate: View, up: View, out: View) -> list[Launch]:
+        """Moves 16 bytes at once, which puts four times as many bytes in flight."""
+        return launches(partial(make, False, False), WIDE, gate, up, out)
+
+    @launcher
+    def tuned(gate: View, up: View, out: View) -> list[Launch]:
+        """Uses the hardware's own exp2 and reciprocal, and sizes its blocks to the work."""
+        return launches(partial(make, True, False), fitted(gate.size), gate, up, out)
+
+    @launcher
+    def tuned_pdl(gate: View, up: View, out: View) -> list[Launch]:
+        """The tuned kernel, started while the launch before it ends."""
+        return launches(partial(make, True, True), fitted(gate.size), gate, up, out)
+
+    return [per_element, wide_loads, tuned, tuned_pdl]

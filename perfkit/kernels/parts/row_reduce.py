@@ -6,7 +6,7 @@ from typing import Any
 from numba import cuda
 
 from perfkit.device import ptx
-from perfkit.device.kernel import Floats, Kernel, Launch, specialized
+from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
 from perfkit.device.ptx import f32
 from perfkit.device.views import View, blank
 from perfkit.kernels.parts import operands, rowwise
@@ -65,18 +65,36 @@ def checked_width(x: View, out: View) -> int:
     return operands.width(x)
 
 
-def block_per_row(operation: str, x: View, out: View) -> Launch:
-    checked_width(x, out)
-    return launch(operation, x, out, Tiling(256, 1, 1))
-
-
-def wide_loads(operation: str, x: View, out: View) -> Launch:
-    return launch(operation, x, out, Tiling(256, 1, checked_width(x, out)))
-
-
-def tuned(operation: str, x: View, out: View, pdl: bool) -> Launch:
+def fitted(operation: str, x: View, out: View, pdl: bool) -> Launch:
     checked_width(x, out)
     # Fewer warps to a row mean less time at the barrier. But a long job needs the threads, and
     # under PDL small blocks would pile up on the multiprocessors that fall free first.
     per = 8 if pdl or x.size > WAVE_FLOATS else 16
     return launch(operation, x, out, rowwise.tiling(per, per, x)._replace(streaming=True), pdl)
+
+
+def rungs(operation: str) -> list[Any]:
+    """The ladder for "sum" or "max"."""
+
+    @launcher
+    def block_per_row(x: View, out: View) -> Launch:
+        """A block of 256 threads walks along each row, a float a thread at a time."""
+        checked_width(x, out)
+        return launch(operation, x, out, Tiling(256, 1, 1))
+
+    @launcher
+    def wide_loads(x: View, out: View) -> Launch:
+        """Loads 16 bytes at once, which cuts the instructions and the waits to a quarter."""
+        return launch(operation, x, out, Tiling(256, 1, checked_width(x, out)))
+
+    @launcher
+    def tuned(x: View, out: View) -> Launch:
+        """Fits the block to the row and issues all loads before any is used: one wait."""
+        return fitted(operation, x, out, pdl=False)
+
+    @launcher
+    def tuned_pdl(x: View, out: View) -> Launch:
+        """The tuned kernel, started while the launch before it ends."""
+        return fitted(operation, x, out, pdl=True)
+
+    return [block_per_row, wide_loads, tuned, tuned_pdl]

@@ -21,7 +21,8 @@ from perfkit.kernels.parts.ladder import rung
 from perfkit.kernels.quant_gemv import problems, tiles
 from perfkit.kernels.quant_gemv.formats import UNIT, Format, repacker, units_in
 
-REGISTERS = 65536
+# About those of a large card, and the registers of each.
+MULTIPROCESSORS, REGISTERS = 128, 65536
 LOW, HIGH = 0x0F0F0F0F, ~0x0F0F0F0F
 
 
@@ -256,17 +257,21 @@ def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
     return Kernel(kernel, 32 * warps, since=80, resident=resident, pdl=pdl)
 
 
-def choose(form: Format, k: int, m: int) -> Split:
-    """A warp for each tile if that leaves room for two blocks on a multiprocessor, and else fewer.
+def choose(form: Format, n: int, k: int, m: int) -> Split:
+    """A warp for each tile if the registers allow, and else as many warps as they do.
 
-    With one, a matrix of a few more row tiles than multiprocessors would take two turns. The
-    figures are the registers that a thread needs without spilling.
+    With more blocks than multiprocessors, two must fit on each, or a few blocks too many would
+    take a whole second turn. The figures are the registers that a thread needs not to spill.
     """
-    count, ragged, room = units_in(k), k % UNIT != 0, REGISTERS // 32 // 2
-    if not ragged and count * (64 if m == 1 or form.bits in (4, 8) else 96) <= room:
-        return Split(count, 3 if m == 1 and 3 * count * 64 <= 2 * room else 2, True, False)
-    turns = blocks(count, room // (96 if m == 1 else 160))
-    return Split(blocks(count, turns), 2, False, ragged)
+    count, ragged = units_in(k), k % UNIT != 0
+    resident = 1 if blocks(n, tiles.ROWS) <= MULTIPROCESSORS else 2
+    room = REGISTERS // 32
+    if not ragged and resident * count * (64 if m == 1 or form.bits in (4, 8) else 96) <= room:
+        if m == 1 and 3 * count * 64 <= room:
+            resident = 3
+        return Split(count, resident, True, False)
+    most = room // (96 if m == 1 else 160) // 4 * 4 // resident
+    return Split(blocks(count, blocks(count, most)), resident, False, ragged)
 
 
 def variant(form: Format, pdl: bool, name: str, about: str) -> Variant:
@@ -274,7 +279,7 @@ def variant(form: Format, pdl: bool, name: str, about: str) -> Variant:
     def launch(tiles: View, codes: View, scales: View, sums: View, out: View) -> Launch:
         n, k, m = problems.checked_sizes(form, codes, scales, sums, out)
         problems.check_packed("tiles", tiles, shape_of(n, k))
-        kernel = tensor_gemv(form, m, choose(form, k, m), pdl)
+        kernel = tensor_gemv(form, m, choose(form, n, k, m), pdl)
         return kernel.over(
             tiles.shape[0], tiles, codes, scales, sums, out, n, k, operands.pitch(out)
         )
