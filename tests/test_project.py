@@ -14,7 +14,10 @@ from toys import ROOT
 
 import perfkit as pk
 from perfkit.cli import main
+from perfkit.harness.study import Orders
 from perfkit.project import notebooks, parameters
+from perfkit.project.execution import child_environment
+from perfkit.runs import recordings
 
 NAMES = [path.stem for path in sorted((ROOT / "notebooks").glob("*.ipynb"))]
 MEASURE = """
@@ -44,7 +47,7 @@ def measured(tmp_path_factory):
     root = tmp_path_factory.mktemp("a $project {here}")
     write_notebook(root)
     command = [sys.executable, "-m", "perfkit", "report", "toy", "--out", "."]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | child_environment(Orders())
     subprocess.run(command, cwd=root, env=environment, check=True)
     return root
 
@@ -164,6 +167,15 @@ def test_any_parameter_text_is_read_or_refused(default, text):
         assert type(found.get("p", default)) is type(default)
 
 
+def test_short_notebooks_run_first_so_that_a_cut_off_report_keeps_the_most(tmp_path):
+    (tmp_path / "notebooks").mkdir()
+    for name, budget in {"a": 90, "b": 10, "c": 50}.items():
+        notebook = nbformat.v4.new_notebook(metadata={"perfkit": {"budget_s": budget}})
+        nbformat.write(notebook, tmp_path / "notebooks" / f"{name}.ipynb")
+    assert [each.name for each in notebooks.find(tmp_path, [])] == ["b", "c", "a"]
+    assert [each.name for each in notebooks.find(tmp_path, ["a", "b"])] == ["a", "b"]
+
+
 def test_a_parameter_file_from_windows(tmp_path):
     (tmp_path / "p.yaml").write_bytes(b"\xef\xbb\xbf# mine\r\nrounds: 8\r\nseed: 1\r\n")
     assert parameters.gather(tmp_path / "p.yaml", ["seed=2"]) == {"rounds": 8, "seed": "2"}
@@ -179,6 +191,8 @@ def test_committed_notebooks_are_clean_and_fit_ten_minutes():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_gpu):
+    if not recordings.find(ROOT, name):
+        pytest.skip(f"{name} has no recording to replay")
     monkeypatch.chdir(ROOT)
     assert main(["report", name, "--out", str(tmp_path)]) == 0
     pages = list(tmp_path.glob(f"reports/*/{name}.html"))

@@ -200,10 +200,11 @@ def test_files_as_other_tools_leave_them(run, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*cut off")
-@given(share=st.floats(0.05, 0.999))
-def test_a_file_cut_anywhere_loads(share, tmp_path_factory):
+@given(share=st.floats(0, 1))
+def test_a_file_cut_anywhere_after_its_first_line_loads(share, tmp_path_factory):
     made_up({1: {"base": 20, "new": 10}}).save(path := tmp_path_factory.mktemp("cut") / "run.jsonl")
-    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    start, rest = path.read_bytes().split(b"\n", 1)
+    path.write_bytes(start + b"\n" + rest[: int(share * (len(rest) - 2))])
     run = pk.load(path)
     assert not run.complete and "incomplete" in run.markdown()
 

@@ -68,7 +68,7 @@ class Notebook:
 
 
 def find(root: Path, names: Sequence[str]) -> list[Notebook]:
-    """Notebooks by name or by path. With no names, all of the project's."""
+    """Notebooks by name or by path. With no names, all of the project's, the shortest first."""
     known = {path.stem: path for path in sorted((root / "notebooks").glob("*.ipynb"))}
     paths = [] if names else list(known.values())
     for name in names:
@@ -78,4 +78,5 @@ def find(root: Path, names: Sequence[str]) -> list[Notebook]:
             paths.append(known[name.removesuffix(".ipynb")])
         else:
             raise unknown("notebook", name, known)
-    return [Notebook.read(path) for path in dict.fromkeys(path.resolve() for path in paths)]
+    found = [Notebook.read(path) for path in dict.fromkeys(path.resolve() for path in paths)]
+    return found if names else sorted(found, key=lambda notebook: notebook.budget_s)
