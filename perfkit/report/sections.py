@@ -115,7 +115,7 @@ class Sections:
                 notes = ["baseline"] * (name == entry.baseline) + [each["role"]] * (
                     each["role"] != "kernel"
                 )
-                notes += ["prepared, untimed"] * each["prepared"]
+                notes += ["with untimed preparation"] * each["prepared"]
                 label = f"{name} ({', '.join(notes)})" if notes else name
                 owners.setdefault((label, each["about"]), {})[entry.problem] = None
         everyone = self._frame["problem"].nunique()
