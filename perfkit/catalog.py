@@ -8,16 +8,15 @@ from perfkit.harness.problem import Problem
 from perfkit.harness.variant import Variant
 from perfkit.peers import pytorch
 
-NAMES: tuple[str, ...] = (
-    "scale",
-    "rms_norm",
-    "silu_gate",
-    "gelu_gate",
-    "softmax",
-    "row_sum",
-    "row_max",
+# Problems that share a module, whose `build` takes the name. Any other has a module of its own.
+FAMILIES = {
+    **dict.fromkeys(["gemv_q4_k", "gemv_q5_k", "gemv_q6_k", "gemv_q8_0"], "quant_gemv"),
+    **dict.fromkeys(["gemv_q8", "gemv_q4"], "group_gemv"),
+}
+NAMES = (
+    *("scale", "rms_norm", "silu_gate", "gelu_gate", "softmax", "row_sum", "row_max"),
+    *("quantize_q8", "gemm_i8_dequant", *FAMILIES),
 )
-NAMES += ("quantize_q8", "gemv_q4_k", "gemv_q5_k", "gemv_q6_k", "gemv_q8_0")
 
 
 def builtin(name: str, variants: Iterable[str] | None = None) -> tuple[Problem, dict[str, Variant]]:
@@ -27,12 +26,10 @@ def builtin(name: str, variants: Iterable[str] | None = None) -> tuple[Problem, 
     """
     if name not in NAMES:
         raise unknown("built-in problem", name, NAMES)
-    if name.startswith("gemv_"):
-        problem, ours = importlib.import_module("perfkit.kernels.quant_gemv").build(name)
-    else:
-        module = importlib.import_module(f"perfkit.kernels.{name}")
-        problem, ours = module.problem, module.variants
-    known = {variant.name: variant for variant in [*ours, *pytorch.peers(name)]}
+    module = importlib.import_module(f"perfkit.kernels.{FAMILIES.get(name, name)}")
+    problem, ours = module.build(name) if name in FAMILIES else (module.problem, module.variants)
+    peers = [*pytorch.peers(name), *importlib.import_module("perfkit.peers.products").peers(name)]
+    known = {variant.name: variant for variant in [*ours, *peers]}
     chosen = [variants] if isinstance(variants, str) else list(variants or known)
     for missing in (each for each in chosen if each not in known):
         raise unknown(f"variant of {name!r},", missing, known)

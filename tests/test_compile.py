@@ -5,7 +5,7 @@ from kernel_checks import FLAT_PROBLEMS, RUNGS
 from toys import CARD, on_cpu, row
 
 import perfkit as pk
-from perfkit.device import compiler, service
+from perfkit.device import compiler, service, tensor_roof
 from perfkit.device.base import Card
 from perfkit.device.views import View, blank
 from perfkit.kernels import faults, quant_gemv, rms_norm, silu_gate, softmax, sums, yardsticks
@@ -44,7 +44,7 @@ def test_other_kernels_compile_in_parallel(arch):
         yardsticks.spinner(),
         yardsticks.double_again(True),
     ]
-    kernels = [*service.kernels(arch), *others]
+    kernels = [*service.kernels(arch), *tensor_roof.kernels(arch), *others]
     assert [artifact.arch for artifact in compiled(kernels, arch)] == [arch] * len(kernels)
 
 
@@ -149,3 +149,25 @@ def test_bad_arrays_get_a_clear_error(call, words):
 )
 def test_short_names(name, short):
     assert Card("gpu", name, 90, 1, 1, 1).short_name == short
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    ("name", "shape", "marks"),
+    [
+        ("gemv_q8", {"rows": 4096, "cols": 4096}, {"tuned": "mma.sync"}),
+        ("gemv_q4", {"rows": 4096, "cols": 4096}, {"tuned": "mma.sync"}),
+        (
+            "gemm_i8_dequant",
+            {"m": 2048, "n": 2048, "k": 2048},
+            {"shared_dp4a": "dp4a", "mma_async": "cp.async.cg", "tuned": "wgmma.mma_async"},
+        ),
+    ],
+)
+def test_products_compile_into_registers(name, shape, marks, arch):
+    for rung, variant in pk.builtin(name)[1].items():
+        kernels = variant.kernels(**shape) if variant.role == "kernel" else []
+        for artifact in compiled(kernels, arch):
+            assert arch != 90 or artifact.spill_bytes == artifact.stack_bytes == 0
+            assert marks.get(rung, "") in artifact.ptx and ".f64" not in artifact.ptx
+            assert ("griddepcontrol.wait" in artifact.ptx) == variant.pdl

@@ -208,7 +208,7 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("nn_kernels", ["problems=softmax", "row_shapes=[[3,5]]", "variants=tuned"]),
+        ("nn_kernels", ["problems=softmax", "row_shapes=[[3,5]]", "variants=tuned", "products="]),
         ("device", ["modes=cold", "sizes=2560,77"]),
     ],
 )

@@ -5,7 +5,7 @@ import sys
 import pytest
 from toys import ROOT
 
-PARTS = ["softmax", "rms_norm", "row_sum or row_max", "gemv"]
+PARTS = ["softmax", "rms_norm", "row_sum or row_max", "gemv", "products"]
 PARTS.append(f"not ({' or '.join(PARTS)})")
 
 

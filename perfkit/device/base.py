@@ -15,6 +15,7 @@ from perfkit.device.views import View
 
 # A target address, a source address, and a count of bytes.
 Job = tuple[int, int, int]
+Jobs = Sequence[Job] | np.ndarray
 Work = Callable[[], Any]
 
 
@@ -80,11 +81,11 @@ class Device(ABC):
     def download(self, address: int, nbytes: int) -> np.ndarray: ...
 
     @abstractmethod
-    def copy(self, jobs: Sequence[Job]) -> None:
+    def copy(self, jobs: Jobs) -> None:
         """Queues each job's copy from source to target."""
 
     @abstractmethod
-    def differences(self, jobs: Sequence[Job]) -> list[int]:
+    def differences(self, jobs: Jobs) -> list[int]:
         """For each job, the first offset where target and source differ, or -1."""
 
     @abstractmethod

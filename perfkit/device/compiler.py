@@ -24,8 +24,9 @@ from perfkit.fingerprint import fingerprint, of_modules
 if TYPE_CHECKING:
     from perfkit.device.kernel import Kernel
 
-# A worker takes about as long to start as this many kernels take to compile.
-KERNELS_PER_WORKER = 4
+# Starting workers takes about as long as compiling this many kernels. Once started, they stay.
+WORTH_WORKERS = 4
+MOST_WORKERS = 16
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ def compile_kernels(kernels: Iterable["Kernel"], arch: int, progress: bool = Fal
                 kernel.artifacts[arch] = artifact
             else:
                 missing.append((kernel, path))
-    workers = min(len(os.sched_getaffinity(0)), len(missing) // KERNELS_PER_WORKER)
-    if workers > 1:
+    workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    if workers > 1 and len(missing) >= WORTH_WORKERS:
         from joblib import Parallel, delayed
 
         jobs = (delayed(_compile)(kernel, arch) for kernel, _ in missing)
@@ -113,13 +114,19 @@ def _compile(kernel: "Kernel", arch: int) -> Artifact:
 
     start = time.perf_counter()
     signature = [
-        types.CPointer(getattr(types, dtype.name)) if pointer else getattr(types, dtype.name)
-        for dtype, pointer in kernel.parameters
+        types.CPointer(getattr(types, d.name)) if kind == "pointer" else getattr(types, d.name)
+        for d, kind in kernel.parameters
     ]
+    suffix = ["a"] * kernel.only
     ptx, _ = cuda.compile_ptx(
-        kernel.fn, types.void(*signature), cc=divmod(arch, 10), launch_bounds=kernel.bounds
+        kernel.fn,
+        types.void(*signature),
+        cc=(*divmod(arch, 10), *suffix),
+        launch_bounds=kernel.bounds,
     )
-    cubin, log = _assemble(ptx, arch)
+    for at, (_, kind) in enumerate(kernel.parameters):
+        ptx = _with_tensor_map(ptx, at) if kind == "boxes" else ptx
+    cubin, log = _assemble(ptx, "".join([str(arch), *suffix]))
 
     def figure(pattern: str) -> int:
         return max(map(int, re.findall(pattern, log)), default=0)
@@ -133,11 +140,23 @@ def _compile(kernel: "Kernel", arch: int) -> Artifact:
         registers=figure(r"[Uu]sed (\d+) registers"),
         spill_bytes=figure(r"(\d+) bytes spill stores"),
         stack_bytes=figure(r"(\d+) bytes stack frame"),
-        shared_bytes=figure(r"(\d+) bytes smem"),
+        shared_bytes=figure(r"(\d+) bytes smem") + kernel.shared_bytes,
     )
 
 
-def _assemble(ptx: str, arch: int) -> tuple[bytes, str]:
+def _with_tensor_map(ptx: str, at: int) -> str:
+    """Turns an integer parameter into a tensor map, passed by value, and its uses into its address.
+
+    That is CUDA's `__grid_constant__`, which Numba lacks. A map in global memory would need an
+    allocation and an upload for each launch.
+    """
+    name = rf"([\w$]+_param_{at})\b"
+    ptx = re.sub(rf"\.param \.[bsu]64 {name}", r".param .align 64 .b8 \1[128]", ptx)
+    load = rf"ld\.param\.[bsu]64\s+(%\w+), \[{name}\];"
+    return re.sub(load, r"mov.b64 \1, \2; cvta.param.u64 \1, \1;", ptx)
+
+
+def _assemble(ptx: str, arch: str) -> tuple[bytes, str]:
     from cuda.bindings import nvjitlink
 
     def text(size: Any, get: Any) -> str:

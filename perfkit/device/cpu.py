@@ -5,7 +5,7 @@ import functools
 import os
 import platform
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.base import Card, Device, Job, Memory, Roof, Work, host_bytes
+from perfkit.device.base import Card, Device, Jobs, Memory, Roof, Work, host_bytes
 from perfkit.device.libraries import why_not_importable
 from perfkit.device.views import BFLOAT16, View
 
@@ -70,11 +70,11 @@ class Cpu(Device):
     def download(self, address: int, nbytes: int) -> np.ndarray:
         return host_bytes(address, nbytes).copy()
 
-    def copy(self, jobs: Sequence[Job]) -> None:
-        for target, source, nbytes in jobs:
+    def copy(self, jobs: Jobs) -> None:
+        for target, source, nbytes in np.asarray(jobs).tolist():
             host_bytes(target, nbytes)[:] = host_bytes(source, nbytes)
 
-    def differences(self, jobs: Sequence[Job]) -> list[int]:
+    def differences(self, jobs: Jobs) -> list[int]:
         def first(target: int, source: int, nbytes: int) -> int:
             for at in range(0, nbytes, MIB):
                 count = min(MIB, nbytes - at)
@@ -83,7 +83,7 @@ class Cpu(Device):
                     return at + int(differs.argmax())
             return -1
 
-        return [first(*job) for job in jobs]
+        return [first(*job) for job in np.asarray(jobs).tolist()]
 
     def why_not(self, library: str) -> str | None:
         if library == "cupy":

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from perfkit.device import driver, gpu_roofs, monitor, service
-from perfkit.device.base import Device, Job, Memory, Roof, Work, host_bytes
+from perfkit.device import driver, gpu_roofs, monitor, service, tensor_roof
+from perfkit.device.base import Device, Jobs, Memory, Roof, Work, host_bytes
 from perfkit.device.compiler import compile_kernels
 from perfkit.device.driver import check
 from perfkit.device.graphs import Graph
@@ -40,10 +40,15 @@ def _of_context(context: int) -> "Gpu":
     return Gpu()
 
 
+@functools.lru_cache(maxsize=1024)
+def _job_runner(compare: bool, grid: tuple[int, int], table: int, stream: int) -> Work:
+    return service.run_jobs(compare).over(grid, Memory(table, 0)).bind(stream)
+
+
 class Gpu(Device):
     def __init__(self) -> None:
         self.card = driver.card()
-        self.load(service.kernels(self.card.arch))
+        self.load([*service.kernels(self.card.arch), *tensor_roof.kernels(self.card.arch)])
         self.stream = driver.new_stream()
         self._ranks = [self.stream]
         self._wrapped: dict[tuple[str, int], Any] = {}
@@ -94,24 +99,24 @@ class Gpu(Device):
         service.scramble().over(tiles, memory.address).bind(self.stream)()
         return memory
 
-    def _run_jobs(self, jobs: Sequence[Job], compare: bool) -> tuple[np.ndarray, int]:
+    def _run_jobs(self, jobs: Jobs, compare: bool) -> tuple[np.ndarray, int]:
         # The card reads these rows later, so they may be reused only after a wait.
         if self._used_rows + len(jobs) > TABLE_ROWS:
             self.synchronize()
         rows = self._rows[self._used_rows : self._used_rows + len(jobs)]
-        table = Memory(self._table.address + 32 * self._used_rows, rows.nbytes)
+        table = self._table.address + 32 * self._used_rows
         self._used_rows += len(jobs)
         rows[:, :3], rows[:, 3] = jobs, -1
-        check(cu.cuMemcpyHtoDAsync(table.address, rows.ctypes.data, rows.nbytes, self.stream))
+        check(cu.cuMemcpyHtoDAsync(table, rows.ctypes.data, rows.nbytes, self.stream))
         across = min(max(blocks(int(rows[:, 2].max()), service.TILE_BYTES), 1), 2048)
-        service.run_jobs(compare).over((across, len(jobs)), table).bind(self.stream)()
-        return rows, table.address
+        _job_runner(compare, (across, len(jobs)), table, self.stream)()
+        return rows, table
 
-    def copy(self, jobs: Sequence[Job]) -> None:
+    def copy(self, jobs: Jobs) -> None:
         for first in range(0, len(jobs), TABLE_ROWS):
             self._run_jobs(jobs[first : first + TABLE_ROWS], compare=False)
 
-    def differences(self, jobs: Sequence[Job]) -> list[int]:
+    def differences(self, jobs: Jobs) -> list[int]:
         found = []
         for first in range(0, len(jobs), TABLE_ROWS):
             rows, table = self._run_jobs(jobs[first : first + TABLE_ROWS], compare=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from perfkit.device import service
+from perfkit.device import service, tensor_roof
 from perfkit.device.base import Roof, Work
 from perfkit.device.kernel import Launch
 
@@ -42,6 +42,8 @@ def measure(gpu: "Gpu") -> list[Roof]:
         "l2": [*streaming(False, cached), *streaming(True, cached)],
         "fp32": [(2 * fmas, arithmetic)],
     }
+    if loops := tensor_roof.launches(gpu.card, memory):
+        candidates["int8"] = loops
     roofs = []
     for name, launches in candidates.items():
         tried = [Roof(name, n, _in_graph(gpu, each.bind(gpu.stream), 2)) for n, each in launches]

@@ -1,7 +1,7 @@
 """Turns a line of PTX into a function that kernels can call."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from numba import cuda
@@ -15,7 +15,13 @@ def device_function(fn: Callable[..., Any]) -> Any:
 
 
 def instruction(
-    text: str, gives: str = "", takes: str = "", *, pure: bool = False, hint_since: int = 0
+    text: str,
+    gives: str = "",
+    takes: str = "",
+    *,
+    updates: bool = False,
+    pure: bool = False,
+    hint_since: int = 0,
 ) -> Callable[[Callable[..., Any]], Any]:
     """Makes a primitive of the PTX in `text`. The decorated body is its twin in the simulator.
 
@@ -24,16 +30,27 @@ def instruction(
     that element's address. Several results come as a tuple. Unless the instruction is `pure`, the
     compiler keeps it, and keeps it in order with every access to memory. A mere hint is left out
     on architectures older than `hint_since`.
+
+    One that `updates` returns nothing. Its first two arguments are a local array and an index, and
+    the elements from there on are the operands of `gives`, which it both reads and writes.
     """
 
     def decorate(twin: Callable[..., Any]) -> Any:
-        return twin if SIMULATED else _intrinsic(text, gives, takes, pure, hint_since, twin)
+        if SIMULATED:
+            return twin
+        return _intrinsic(text, gives, takes, updates, pure, hint_since, twin)
 
     return decorate
 
 
 def _intrinsic(
-    text: str, gives: str, takes: str, pure: bool, since: int, twin: Callable[..., Any]
+    text: str,
+    gives: str,
+    takes: str,
+    updates: bool,
+    pure: bool,
+    since: int,
+    twin: Callable[..., Any],
 ) -> Any:
     from llvmlite import ir
     from numba.cuda import types
@@ -43,37 +60,42 @@ def _intrinsic(
     def kind(letter: str) -> Any:
         return {"f": types.float32, "r": types.int32, "l": types.int64}[letter]
 
-    def operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
-        pending = zip(values, signature.args, strict=True)
-        found = []
-        for letter in takes:
-            value, typ = next(pending)
-            if letter != "p":
-                found.append(context.cast(builder, value, typ, kind(letter)))
-                continue
-            if isinstance(typ, types.Array):
-                value = context.make_array(typ)(context, builder, value).data
-            index = context.cast(builder, *next(pending), types.int64)
-            found.append(builder.ptrtoint(builder.gep(value, [index]), ir.IntType(64)))
-        return found
+    def element(context: Any, builder: Any, pending: Iterator[Any]) -> Any:
+        value, typ = next(pending)
+        if isinstance(typ, types.Array):
+            value = context.make_array(typ)(context, builder, value).data
+        return builder.gep(value, [context.cast(builder, *next(pending), types.int64)])
+
+    def operand(context: Any, builder: Any, pending: Iterator[Any], letter: str) -> Any:
+        if letter == "p":
+            return builder.ptrtoint(element(context, builder, pending), ir.IntType(64))
+        return context.cast(builder, *next(pending), kind(letter))
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if since and ConfigStack().top().compute_capability < divmod(since, 10):
+        if since and ConfigStack().top().compute_capability[:2] < divmod(since, 10):
             return context.get_dummy_value()
-        inputs = operands(context, builder, signature, values)
+        pending, places = zip(values, signature.args, strict=True), []
+        if updates:
+            first = element(context, builder, pending)
+            places = [builder.gep(first, [ir.IntType(64)(at)]) for at in range(len(gives))]
+        inputs = [operand(context, builder, pending, letter) for letter in takes]
+        inputs += [builder.load(place) for place in places]
         outputs = [context.get_value_type(kind(letter)) for letter in gives]
         returned = ir.LiteralStructType(outputs) if outputs[1:] else [*outputs, ir.VoidType()][0]
         constraints = [f"={letter}" for letter in gives] + list(takes.replace("p", "l"))
-        constraints += [] if pure else ["~{memory}"]
+        constraints += [str(at) for at in range(len(places))] + ([] if pure else ["~{memory}"])
         shape = ir.FunctionType(returned, [value.type for value in inputs])
         result = builder.asm(shape, text, ",".join(constraints), inputs, side_effect=not pure)
-        if len(gives) > 1:
-            items = [builder.extract_value(result, at) for at in range(len(gives))]
-            return context.make_tuple(builder, signature.return_type, items)
-        return result if gives else context.get_dummy_value()
+        several = len(gives) > 1
+        items = [builder.extract_value(result, i) if several else result for i in range(len(gives))]
+        for place, item in zip(places, items, strict=False):
+            builder.store(item, place)
+        if updates or not gives:
+            return context.get_dummy_value()
+        return context.make_tuple(builder, signature.return_type, items) if several else result
 
     def typer(typing_context: Any, *arguments: Any) -> Any:
-        results = [kind(letter) for letter in gives]
+        results = [] if updates else [kind(letter) for letter in gives]
         result = types.BaseTuple.from_types(results) if results[1:] else [*results, types.none][0]
         return result(*arguments), lower
 

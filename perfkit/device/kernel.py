@@ -13,31 +13,35 @@ plain(my_array)                   # packs the arguments and launches
 again = plain.bind(my_array)      # packs them; each again() only launches
 """
 
-import ctypes
 import functools
 import inspect
 import numbers
 import time
 import typing
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ParamSpec
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from perfkit.device import driver, simulator
+from perfkit.device import driver
+from perfkit.device.base import Work
 from perfkit.device.compiler import Artifact, compile_kernels
-from perfkit.device.views import SIMULATED, View, view_of
+from perfkit.device.launch import Launch, bind_copies, in_turn
+from perfkit.device.views import SIMULATED, Boxes, View, view_of
 from perfkit.errors import UnsupportedError, UsageError
 
-# A kernel's parameters are annotated with these pointers, `int` (64 bits) or `float` (32 bits).
+# A kernel's parameters are these pointers, `Boxes`, `int` (64 bits) or `float` (32 bits).
 Floats = Annotated[Any, np.dtype(np.float32)]
 Bytes = Annotated[Any, np.dtype(np.int8)]
 Words = Annotated[Any, np.dtype(np.int32)]
 Longs = Annotated[Any, np.dtype(np.int64)]
-SCALARS: dict[type, np.dtype] = {int: np.dtype(np.int64), float: np.dtype(np.float32)}
-MOST_BLOCKS = 2**31 - 1
+BY_VALUE: dict[type, tuple[np.dtype, str]] = {
+    int: (np.dtype(np.int64), "scalar"),
+    float: (np.dtype(np.float32), "scalar"),
+    Boxes: (np.dtype(np.int64), "boxes"),
+}
+MOST_BLOCKS, MOST_GRID_ROWS = 2**31 - 1, 2**16 - 1
 
 P = ParamSpec("P")
 
@@ -49,8 +53,9 @@ def blocks(items: int, per_block: int) -> int:
 class Kernel:
     """A Python function that runs as blocks of `threads`.
 
-    `since` is the oldest architecture that has its instructions. `resident` asks the compiler to
-    leave registers for that many blocks on a multiprocessor. A `pdl` kernel may start before the
+    `since` is the oldest architecture that has its instructions, and with `only` the newest too.
+    `resident` asks the compiler to leave registers for that many blocks on a multiprocessor.
+    `shared_bytes` is the size of `cuda.shared.array(0, ...)`. A `pdl` kernel may start before the
     one ahead of it has ended, so it must call `ptx.wait_for_previous` before it touches memory.
     """
 
@@ -60,25 +65,27 @@ class Kernel:
         threads: int,
         *,
         since: int = 75,
+        only: bool = False,
         resident: int | None = None,
+        shared_bytes: int = 0,
         pdl: bool = False,
     ) -> None:
         self.fn, self.threads, self.pdl = fn, threads, pdl
-        self.since = max(since, 90) if pdl else since
+        self.since, self.only = max(since, 90) if pdl else since, only
+        self.shared_bytes = shared_bytes
         self.bounds = (threads, resident) if resident else (threads,)
         self.name = fn.__name__
         self.recipe: tuple[Callable[..., Kernel], tuple[Any, ...]] | None = None
         hints = [p.annotation for p in inspect.signature(fn, eval_str=True).parameters.values()]
-        self.parameters: list[tuple[np.dtype, bool]] = [
-            (SCALARS[hint], False) if hint in SCALARS else (typing.get_args(hint)[1], True)
-            for hint in hints
+        self.parameters: list[tuple[np.dtype, str]] = [
+            BY_VALUE.get(hint) or (typing.get_args(hint)[1], "pointer") for hint in hints
         ]
         self.artifacts: dict[int, Artifact] = {}
         self.load_s: float | None = None
         self._functions: dict[int, Any] = {}
 
     def __fingerprint__(self) -> tuple[Any, ...]:
-        return self.fn, self.parameters, self.bounds, self.pdl
+        return self.fn, self.parameters, self.bounds, self.only, self.pdl, self.shared_bytes
 
     def __reduce__(self) -> Any:
         """Another process builds the kernel again, because primitives cannot be pickled."""
@@ -87,13 +94,16 @@ class Kernel:
         return self.recipe
 
     def why_not(self, arch: int) -> str | None:
+        if self.only and arch != self.since:
+            return f"needs sm_{self.since}, not sm_{arch}"
         return f"needs sm_{self.since} or later, not sm_{arch}" if arch < self.since else None
 
-    def over(self, grid: int | tuple[int, int], *arguments: Any) -> "Launch":
+    def over(self, grid: int | tuple[int, int], *arguments: Any) -> Launch:
         """A launch of `grid` blocks. Nothing runs until it is bound and called."""
         x, y = (grid, 1) if isinstance(grid, int) else grid
-        if x > MOST_BLOCKS:
-            raise UnsupportedError(f"needs {x:,} blocks, and a grid holds {MOST_BLOCKS:,}")
+        for count, most in ((x, MOST_BLOCKS), (y, MOST_GRID_ROWS)):
+            if count > most:
+                raise UnsupportedError(f"needs {count:,} blocks, and a grid holds {most:,}")
         return Launch(self, (x, y), arguments)
 
     def load(self) -> Any:
@@ -108,6 +118,9 @@ class Kernel:
             start = time.perf_counter()
             module = driver.check(cu.cuModuleLoadData(artifact.cubin))
             function = driver.check(cu.cuModuleGetFunction(module, artifact.entry.encode()))
+            if self.shared_bytes:
+                limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.check(cu.cuFuncSetAttribute(function, limit, self.shared_bytes))
             self.load_s = time.perf_counter() - start
             self._functions[context] = function
         return self._functions[context]
@@ -132,60 +145,12 @@ def specialized(make: Callable[P, Kernel]) -> Callable[P, Kernel]:
     return cached
 
 
-@dataclass(frozen=True)
-class Launch:
-    kernel: Kernel
-    grid: tuple[int, int]
-    arguments: tuple[Any, ...]
-
-    def bind(self, stream: int = 0) -> Callable[[], None]:
-        """Packs the arguments. Each call of the result is one call into the driver."""
-        if 0 in self.grid:
-            return lambda: None
-        pairs = list(zip(self.arguments, self.kernel.parameters, strict=True))
-        if SIMULATED:
-            values = [
-                simulator.Pointer(value, dtype) if pointer else dtype.type(value)
-                for value, (dtype, pointer) in pairs
-            ]
-            return lambda: simulator.launch(self.kernel.fn, self.grid, self.kernel.threads, values)
-
-        function = self.kernel.load()
-        cells = [
-            np.array(value.address, np.uint64) if pointer else np.array(value, dtype)
-            for value, (dtype, pointer) in pairs
-        ]
-        table = (ctypes.c_void_p * max(len(cells), 1))(*(cell.ctypes.data for cell in cells))
-        config, address = self._config(stream), ctypes.addressof(table)
-        launch, success = cu.cuLaunchKernelEx, driver.SUCCESS
-
-        def go(_alive: Any = (self, cells, table)) -> None:
-            result = launch(config, function, address, 0)
-            if result[0] != success:
-                driver.check(result)
-
-        return go
-
-    def _config(self, stream: int) -> Any:
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *self.grid, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self.kernel.threads, 1, 1
-        config.hStream = cu.CUstream(stream)
-        if self.kernel.pdl:
-            overlap = cu.CUlaunchAttribute()
-            overlap.id = (
-                cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            )
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
-        return config
-
-
 def launcher(plan: Callable[..., Launch | Sequence[Launch]]) -> Any:
     """Makes a plain function, for any library's device arrays, of one that plans launches.
 
     The function takes the plan's arguments and a `stream`. Its `bind` takes the same and gives a
     callable that only launches. Its `launches` gives the plan as a list, and needs no GPU.
+    The plan's parameters are annotated `View`, `View | None`, `str` or as numbers.
     """
     planned = inspect.signature(plan)
     stream = inspect.Parameter("stream", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
@@ -197,30 +162,36 @@ def launcher(plan: Callable[..., Launch | Sequence[Launch]]) -> Any:
         found = plan(**{k: _operand(planned.parameters[k], v) for k, v in arguments.items()})
         return [found] if isinstance(found, Launch) else list(found)
 
-    def bind(*args: Any, **kwargs: Any) -> Callable[[], None]:
+    def bind(*args: Any, **kwargs: Any) -> Work:
         arguments = signature.bind(*args, **kwargs).arguments
         chosen = arguments.pop("stream", None)
         planned_launches = launches(**arguments)
         handle = driver.stream_handle(chosen, next(iter(arguments.values()), None))
-        steps = [launch.bind(handle) for launch in planned_launches]
+        return in_turn([launch.bind(handle) for launch in planned_launches])
 
-        def each() -> None:
-            for step in steps:
-                step()
+    def copies(arguments_of: Callable[[int], Mapping[str, Any]], count: int) -> list[Work]:
+        def planned_for(copy: int) -> list[Launch]:
+            return launches(**{k: v for k, v in arguments_of(copy).items() if k != "stream"})
 
-        return steps[0] if len(steps) == 1 else each
+        return bind_copies(planned_for, count, driver.stream_handle(arguments_of(0).get("stream")))
 
     @functools.wraps(plan)
     def function(*args: Any, **kwargs: Any) -> None:
         bind(*args, **kwargs)()
 
-    vars(function).update(bind=bind, launches=launches, __signature__=signature)
+    vars(function).update(bind=bind, bind_copies=copies, launches=launches, __signature__=signature)
     return function
 
 
 def _operand(parameter: inspect.Parameter, value: Any) -> Any:
     name = parameter.name
-    if parameter.annotation is not View:
+    if value is None and parameter.default is None:
+        return None
+    if parameter.annotation is str:
+        if not isinstance(value, str):
+            raise UsageError(f"{name} must be text, not a {type(value).__name__}.")
+        return value
+    if View not in (parameter.annotation, *typing.get_args(parameter.annotation)):
         if not isinstance(value, numbers.Real):
             raise UsageError(f"{name} must be a number, not a {type(value).__name__}.")
         return value

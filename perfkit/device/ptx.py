@@ -13,6 +13,7 @@ from perfkit.device.inline import device_function, instruction
 from perfkit.device.views import SIMULATED
 
 f32: Any = np.float32
+u8: Any = np.uint8
 i32: Any = np.int32
 u32: Any = np.uint32
 i64: Any = np.int64

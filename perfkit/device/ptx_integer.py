@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from perfkit.device import simulator
-from perfkit.device.inline import instruction
+from perfkit.device.inline import device_function, instruction
 from perfkit.device.ptx import f32, i32
 
 
@@ -34,8 +34,20 @@ def _loads(count: int, hint: str) -> Any:
 
 
 load1, load4 = _loads(1, ""), _loads(4, "")
+stream4 = _loads(4, ".L1::no_allocate")
 # For data that no launch in flight writes, and that is read once.
 fixed1, fixed2, fixed4 = (_loads(count, ".nc.L1::no_allocate") for count in (1, 2, 4))
+
+
+@instruction(
+    "{.reg .pred p; setp.ne.b32 p, $5, 0; mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0;"
+    " mov.b32 $3, 0; @p ld.global.v4.b32 {$0, $1, $2, $3}, [$4];}",
+    "rrrr",
+    "pr",
+)
+def load16(source: Any, index: int, inside: bool) -> tuple[int, ...]:
+    """Like `load4`, from an array of bytes."""
+    return tuple(source.run(index, 16).view(i32)) if inside else (i32(0),) * 4
 
 
 @instruction("ld.global.v2.f32 {$0, $1}, [$2];", "ff", "p")
@@ -65,6 +77,58 @@ def halves(word: int) -> tuple[float, ...]:
 )
 def signed_byte(word: int, index: int) -> int:
     return i32(_as("i1", word)[index])
+
+
+@instruction("bfe.s32 $0, $1, $2, $3;", "r", "rrr", pure=True)
+def signed_field(word: int, first: int, count: int) -> int:
+    return _as("i4", int(word) << 32 - first - count)[0] >> 32 - count
+
+
+@instruction("prmt.b32 $0, $1, $2, 0x4321;", "r", "rr", pure=True)
+def shift_in(word: int, byte: int) -> int:
+    """Drops the lowest byte, and puts this one on top."""
+    return _as("i4", int(word) >> 8 & 0xFFFFFF | int(byte) << 24)[0]
+
+
+@instruction(
+    "{.reg .b32 a, b, c, d; prmt.b32 a, $4, $5, 0x5140; prmt.b32 b, $4, $5, 0x7362;"
+    " prmt.b32 c, $6, $7, 0x5140; prmt.b32 d, $6, $7, 0x7362; prmt.b32 $0, a, c, 0x5410;"
+    " prmt.b32 $1, a, c, 0x7632; prmt.b32 $2, b, d, 0x5410; prmt.b32 $3, b, d, 0x7632;}",
+    "rrrr",
+    "rrrr",
+    pure=True,
+)
+def transposed_bytes(a: int, b: int, c: int, d: int) -> tuple[int, ...]:
+    """Result i holds byte i of each of the four."""
+    return tuple(_as("i1", a, b, c, d).reshape(4, 4).T.ravel().view(i32))
+
+
+@instruction(
+    "{.reg .b32 v; cvt.rni.s32.f32 v, $1; add.s32 v, v, 0x808080; xor.b32 $0, v, 0x808080;}",
+    "r",
+    "f",
+    pure=True,
+)
+def signed_digits(x: float) -> int:
+    """The integer nearest to x, at most 2^30 in size, as four signed digits to base 256."""
+    return _as("i4", int(nearest(x)) + 0x808080 ^ 0x808080)[0]
+
+
+@instruction("mov.b32 $0, $1;", "f", "r", pure=True)
+def as_float(word: int) -> float:
+    return _as("f4", word)[0]
+
+
+@instruction(
+    "{.reg .b32 v; mov.b32 v, $1; and.b32 v, v, 0x7f800000; redux.sync.max.u32 v, v, -1;"
+    " mov.b32 $0, v;}",
+    "f",
+    "f",
+)
+def warp_power(x: float) -> float:
+    """The warp's largest size, rounded down to a power of two. NaN counts as infinite."""
+    sizes = np.array(simulator.exchange(f32(x))[1], f32).view(np.uint32) & 0x7F800000
+    return sizes.max().view(f32)
 
 
 # Adding 96 to a byte under 64 carries into no other, and flipping its top bit then takes off 128.
@@ -125,3 +189,11 @@ def _mma(kind: str) -> Any:
 
 
 mma_signed, mma_unsigned = _mma("s8"), _mma("u8")
+
+
+@device_function
+def mma_into(sums: Any, at: int, a0: int, a1: int, a2: int, a3: int, b0: int, b1: int) -> None:
+    """`mma_signed`, on the four sums from `at` on."""
+    sums[at], sums[at + 1], sums[at + 2], sums[at + 3] = mma_signed(
+        a0, a1, a2, a3, b0, b1, sums[at], sums[at + 1], sums[at + 2], sums[at + 3]
+    )

@@ -1,16 +1,20 @@
 """Runs kernels in Numba's simulator (NUMBA_ENABLE_CUDASIM=1), which gives each CUDA thread a
 Python thread. This adds pointers, sound shared memory, and exchanges within a warp."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numba import cuda
 
 from perfkit.device.base import host_bytes
-from perfkit.device.views import View
+from perfkit.device.views import Boxes, View
+
+if TYPE_CHECKING:
+    from perfkit.device.kernel import Kernel
 
 PATIENCE_S = 60
 ATOMIC = threading.Lock()
@@ -38,20 +42,43 @@ class Pointer:
         self.run(index, 1)[0] = value
 
 
+def argument(value: View | Boxes, dtype: np.dtype) -> Pointer | Boxes:
+    return value if isinstance(value, Boxes) else Pointer(value, dtype)
+
+
 class Shared:
     """Shared memory, an array for each call in the code.
 
     Numba's own goes by line, and two threads that reach one together can each get their own array.
     """
 
-    def __init__(self) -> None:
-        self.arrays: dict[tuple[Any, ...], np.ndarray] = {}
+    def __init__(self, threads: int, dynamic_bytes: int) -> None:
+        self.threads, self.dynamic_bytes = threads, dynamic_bytes
+        self.arrays: dict[tuple[Any, ...], Any] = {}
 
     def array(self, shape: Any, dtype: Any) -> np.ndarray:
+        if shape == 0:
+            return self.dynamic()
         caller, thread = sys._getframe(1), cast(Any, threading.current_thread())
         key = caller.f_code, caller.f_lasti, *thread.blockIdx
         # Not zeros, so that reading what nobody wrote shows.
         return self.arrays.setdefault(key, np.full(shape, 1 << 30, dtype))
+
+    def meet(self) -> None:
+        """`cuda.syncthreads`. Numba's own is released by polling, which is far slower."""
+        self.of_block("barrier", lambda: threading.Barrier(self.threads)).wait(PATIENCE_S)
+
+    def dynamic(self) -> np.ndarray:
+        return self.of_block("dynamic", lambda: np.full(self.dynamic_bytes, 0x55, np.uint8))
+
+    def of_block(self, name: Any, make: Callable[[], Any]) -> Any:
+        key = name, *cast(Any, threading.current_thread()).blockIdx
+        return self.arrays[key] if key in self.arrays else self.arrays.setdefault(key, make())
+
+
+def shared() -> Shared:
+    """The shared memory of the launch that this thread belongs to."""
+    return cast(Any, threading.current_thread()).shared
 
 
 def exchange(value: Any) -> tuple[int, list[Any]]:
@@ -67,14 +94,23 @@ def exchange(value: Any) -> tuple[int, list[Any]]:
     return lane, values
 
 
-def launch(
-    fn: Callable[..., None], grid: tuple[int, ...], threads: int, arguments: Sequence[Any]
-) -> None:
+def _still_alive(thread: threading.Thread) -> bool:
+    """Numba asks this in a busy loop, which would hold the interpreter's lock half of the time."""
+    thread.join(0.01)
+    return threading.Thread.is_alive(thread)
+
+
+def launch(kernel: "Kernel", grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
     def thread(*arguments: Any) -> None:
-        cuda._shared = shared  # Inside a kernel, `cuda` is the launch's own stand-in.
+        cuda._shared = memory  # Inside a kernel, `cuda` is the launch's own stand-in.
+        own: Any = threading.current_thread()
+        own.shared, own.syncthreads = memory, memory.meet
+        own.is_alive = functools.partial(_still_alive, own)
         with np.errstate(all="ignore"):  # A GPU overflows in silence.
             body(*arguments)
 
-    body, shared = cuda.jit(device=True)(fn), Shared()
+    if 0 in grid:
+        return
+    body, memory = cuda.jit(device=True)(kernel.fn), Shared(kernel.threads, kernel.shared_bytes)
     _warps.clear()
-    cuda.jit(thread)[grid, threads](*arguments)
+    cuda.jit(thread)[grid, kernel.threads](*arguments)

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import ml_dtypes
 import numpy as np
@@ -60,6 +60,35 @@ class View:
         return replace(self, address=self.address + start * size, shape=(count,), strides=(size,))
 
 
+@dataclass(frozen=True)
+class Boxes:
+    """A matrix as sm_90's copy engine (TMA) moves it: in boxes of `rows` rows by 128 bytes.
+
+    In shared memory, the 16-byte pieces of a box's row r lie at their number xor (r mod 8). What
+    lies outside the matrix is read as zeros, and is not written.
+    """
+
+    matrix: View
+    rows: int
+    WIDTH: ClassVar[int] = 128
+
+    @property
+    def address(self) -> int:
+        return self.matrix.address
+
+    @property
+    def pitch(self) -> int:
+        (rows, cols), size = self.matrix.shape, self.matrix.dtype.itemsize
+        return self.matrix.strides[0] if rows > 1 else cols * size
+
+    @property
+    def possible(self) -> bool:
+        """The engine needs rows of whole, aligned pieces, and counts them in 32 bits."""
+        row = self.matrix.shape[1] * self.matrix.dtype.itemsize
+        aligned = (self.address | self.pitch | row) % 16 == 0
+        return aligned and 0 < row <= self.pitch and max(self.matrix.shape) < 2**31 - 512
+
+
 def blank(*shape: int, dtype: Any = np.float32) -> View:
     """A dense, aligned array with no memory: enough to plan a launch and to name its kernels."""
     dtype = np.dtype(dtype)
@@ -68,7 +97,7 @@ def blank(*shape: int, dtype: Any = np.float32) -> View:
 
 def is_launcher(fn: Any) -> bool:
     """Whether `fn` was made by `kernel.launcher`, and so takes views."""
-    return hasattr(fn, "launches") and hasattr(fn, "bind")
+    return hasattr(fn, "bind_copies")
 
 
 def is_tensor(array: Any) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,6 +20,18 @@ from perfkit.harness.tolerance import as_tolerance
 from perfkit.harness.variant import Scratch, Variant
 
 WRITTEN = ("output", "inplace")
+
+
+class Checks(NamedTuple):
+    """What to compare after a launch on each copy. A difference in a `forbidden` job is a fault.
+
+    `doubtful` copies have results that cannot be compared on the device.
+    """
+
+    jobs: np.ndarray
+    copies: np.ndarray
+    forbidden: np.ndarray
+    doubtful: list[int]
 
 
 def argument_names(case: Case, variant: Variant, prepared: Mapping[str, Any]) -> list[str]:
@@ -60,17 +72,23 @@ class Binding:
         self.result_strides: dict[str, tuple[int, ...]] = {}
         self.bits_wanted: Mapping[str, np.ndarray] | None = None
 
-    def call(self, buffers: Buffers, copy: int = 0) -> Work:
-        """One launch on one copy of the buffers, with all that can be done ahead done."""
+    def calls(self, buffers: Buffers, copies: int) -> list[Work]:
+        """One launch on each copy of the buffers, with all that can be done ahead done."""
         library, fn = self.variant.library, self.variant.fn
         streams = self.device.streams(self.case.problem.ranks, library)
         given = {"stream": streams[0], "streams": streams}
-        arguments = {name: given[name] for name in self.names if name in given} | self.scalars
-        for name, operand in self.operands.items():
-            view = buffers.view(operand, copy)
-            # perfkit's own launchers would only turn a library's array into a view again.
-            arguments[name] = view if is_launcher(fn) else self.device.wrap(view, library)
-        return fn.bind(**arguments) if hasattr(fn, "bind") else functools.partial(fn, **arguments)
+        common = {name: given[name] for name in self.names if name in given} | self.scalars
+
+        def arguments(copy: int) -> dict[str, Any]:
+            views = {name: buffers.view(operand, copy) for name, operand in self.operands.items()}
+            if is_launcher(fn):  # It would only turn a library's array into a view again.
+                return common | views
+            return common | {name: self.device.wrap(view, library) for name, view in views.items()}
+
+        if is_launcher(fn):
+            return cast(Any, fn).bind_copies(arguments, copies)
+        bind = getattr(fn, "bind", functools.partial(functools.partial, fn))
+        return [bind(**arguments(copy)) for copy in range(copies)]
 
     def of_kind(self, *kinds: str) -> list[Operand]:
         return [operand for operand in self.operands.values() if operand.kind in kinds]
@@ -78,7 +96,8 @@ class Binding:
     def loads(self, buffers: Buffers, copies: int, *kinds: str) -> list[Job]:
         """The copies that put operands of these kinds into their starting state."""
         operands = self.of_kind(*kinds)
-        return [buffers.against(o.image, o, copy) for o in operands for copy in range(copies)]
+        firsts = [buffers.against(operand.image, operand, 0) for operand in operands]
+        return [(to + c * size, source, size) for to, source, size in firsts for c in range(copies)]
 
     # Results that the variant allocates
 
@@ -154,34 +173,42 @@ class Binding:
             self.accepted[name] = self.device.allocate(nbytes)
             self.device.copy([(self.accepted[name].address, address, nbytes)])
 
-    def verify(self, buffers: Buffers, results: Sequence[Any], turn: int, values: bool) -> None:
+    def checks(self, buffers: Buffers, results: Sequence[Any], values: bool) -> Checks:
+        """Without `values`, only inputs and guards are checked."""
+        values = values and not self.is_probe
+        guarded = ("scratch",) if values else ("scratch", *WRITTEN)
+        first = [(o, job, True) for o, job in self._untouchable(buffers, 0, guarded)]
+        for operand in self.of_kind(*WRITTEN) if values else ():
+            first.append((operand, buffers.against(self.accepted[operand.name], operand, 0), False))
+        rows = [
+            (target + copy * operand.layout.size, source, nbytes, copy, forbidden)
+            for copy in range(len(results))
+            for operand, (target, source, nbytes), forbidden in first
+        ]
+        doubtful = []
+        for copy, result in enumerate(results if values and self.returned else ()):
+            for name, view in self.results(result).items():
+                if self._on_device(view) and view.strides == self.result_strides.get(name):
+                    lowest, nbytes = view.extent
+                    rows.append((lowest, self.accepted[name].address, nbytes, copy, False))
+                else:
+                    doubtful.append(copy)
+        table = np.array(rows, np.int64).reshape(-1, 5)
+        return Checks(table[:, :3], table[:, 3], table[:, 4] > 0, doubtful)
+
+    def verify(
+        self, buffers: Buffers, results: Sequence[Any], turn: int = 0, checks: Checks | None = None
+    ) -> None:
         """Checks, on the device, every copy that was used. Raises a Fault if one is wrong.
 
         Outputs that differ from the accepted bits may still be right, as sums by atomics are. One
-        such copy, a different one each `turn`, is judged on the host. Without `values`, only
-        inputs and guards are checked.
+        such copy, a different one each `turn`, is judged on the host.
         """
-        values = values and not self.is_probe
-        guarded = ("scratch",) if values else ("scratch", *WRITTEN)
-        jobs: list[tuple[int, bool, Job]] = []
-        doubtful = []
-        for copy, result in enumerate(results):
-            jobs += [(copy, True, job) for _, job in self._untouchable(buffers, copy, guarded)]
-            for operand in self.of_kind(*WRITTEN) if values else ():
-                job = buffers.against(self.accepted[operand.name], operand, copy)
-                jobs.append((copy, False, job))
-            for name, view in self.results(result).items() if values else ():
-                if self._on_device(view) and view.strides == self.result_strides.get(name):
-                    lowest, nbytes = view.extent
-                    jobs.append((copy, False, (lowest, self.accepted[name].address, nbytes)))
-                else:
-                    doubtful.append(copy)
-        offsets = self.device.differences([job for _, _, job in jobs])
-        for (copy, forbidden, _), offset in zip(jobs, offsets, strict=True):
-            if offset >= 0 and forbidden:
-                self.read(buffers, copy, results[copy])
-            elif offset >= 0:
-                doubtful.append(copy)
+        checks = checks or self.checks(buffers, results, values=True)
+        differs = np.array(self.device.differences(checks.jobs)) >= 0
+        for copy in checks.copies[differs & checks.forbidden].tolist():
+            self.read(buffers, copy, results[copy])
+        doubtful = checks.doubtful + checks.copies[differs & ~checks.forbidden].tolist()
         if doubtful:
             copy = doubtful[turn % len(doubtful)]
             outputs = self.read(buffers, copy, results[copy])

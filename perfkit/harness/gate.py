@@ -126,7 +126,7 @@ class Gate:
         once = Once(binding, self.buffers)
         self.device.time_host(once)
         try:
-            binding.verify(self.buffers, [once.result], 0, values=True)
+            binding.verify(self.buffers, [once.result])
         except Fault as fault:
             cause = "on a later call, with the last answer still in its outputs"
             raise Fault(f"{cause}: {fault}", fault.figures) from None
@@ -191,7 +191,7 @@ class Gate:
                 gpu.copy(binding.loads(buffers, 1, *LOADED))
                 gpu.copy(binding.spoilers(buffers, [once.result]))
                 graph()
-                binding.verify(buffers, [once.result], 0, values=True)
+                binding.verify(buffers, [once.result])
                 graph()
                 entrant.clock, entrant.device_us = "graph", gpu.time_events(graph)
                 entrant.figures["launched"] = graph.kernels()
@@ -205,7 +205,7 @@ class Gate:
             us = gpu.time_held(lambda: gpu.copy(load), once, entrant.patience_s(1), linger_s)
         except TimeoutError:
             return
-        entrant.binding.verify(self.buffers, [once.result], 0, values=True)
+        entrant.binding.verify(self.buffers, [once.result])
         entrant.clock, entrant.device_us = "held", us
 
 
@@ -217,7 +217,7 @@ class Once:
     """A single launch across all ranks, which keeps what the variant returns."""
 
     def __init__(self, binding: Binding, buffers: Buffers) -> None:
-        self.binding, self.call = binding, binding.call(buffers)
+        self.binding, self.call = binding, binding.calls(buffers, 1)[0]
         self.result: Any = None
 
     def __call__(self) -> None:

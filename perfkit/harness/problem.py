@@ -15,7 +15,7 @@ from perfkit.harness.tolerance import Tolerance, as_tolerance
 
 Shape = dict[str, Any]
 # The compute roofs that are measured. With "none", only the memory roofs apply.
-UNITS = ("fp32", "none")
+UNITS = ("fp32", "int8", "none")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Problem:
     observe(**inputs, **outputs): a dict of small figures, recorded with each variant's gate.
     identical: all variants must give the same bits.
     ranks: how many streams a variant that names `streams` gets.
-    unit: the measured compute roof that applies, "fp32" or "none".
+    unit: the measured compute roof that applies: "fp32", "int8" (tensor cores) or "none".
     """
 
     name: str

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
-from perfkit.harness.binding import WRITTEN
+import numpy as np
+
+from perfkit.harness.binding import WRITTEN, Checks
 from perfkit.harness.gate import Entrant
 from perfkit.harness.judge import Fault
 from perfkit.harness.staging import Buffers
@@ -39,9 +41,10 @@ class Sampler:
         self.turn = 0
         # A result lives until its copy's next launch, so that results rotate as buffers do.
         self.results: list[Any] = [None] * series.copies
-        self.resets = binding.loads(buffers, series.copies, *WRITTEN)
+        self.resets = np.array(binding.loads(buffers, series.copies, *WRITTEN), np.int64)
+        self.checks: dict[tuple[bool, int | None], Checks] = {}
         with self.device.using(self.library):
-            calls = [binding.call(buffers, copy) for copy in range(series.copies)]
+            calls = binding.calls(buffers, series.copies)
             self.schedule = [
                 (i % len(calls), calls[i % len(calls)]) for i in range(series.launches)
             ]
@@ -53,10 +56,12 @@ class Sampler:
         try:
             if not self.graph.nodes:
                 raise Fault("a capture of it holds no work")
-            self.resets += self.binding.spoilers(self.buffers, self.results)
+            spoilers = self.binding.spoilers(self.buffers, self.results)
+            self.resets = np.array(self.resets.tolist() + spoilers, np.int64)
             self.device.copy(self.resets)
             self.graph()  # A graph's first launch also uploads it.
-            self.binding.verify(self.buffers, self.results, 0, values=False)
+            guards = self.binding.checks(self.buffers, self.results, values=False)
+            self.binding.verify(self.buffers, self.results, 0, guards)
         except BaseException:
             self.close()
             raise
@@ -91,7 +96,11 @@ class Sampler:
 
     def _verify(self, values: bool, copies: int | None = None) -> None:
         self.device.synchronize()
-        self.binding.verify(self.buffers, self.results[:copies], self.turn, values)
+        key, results = (values, copies), self.results[:copies]
+        # Outside a graph, each launch may put its result in a new place.
+        if key not in self.checks or (self.binding.returned and self.graph is None):
+            self.checks[key] = self.binding.checks(self.buffers, results, values)
+        self.binding.verify(self.buffers, results, self.turn, self.checks[key])
         self.turn += 1
 
     def _from_graph(self) -> float:

@@ -38,7 +38,8 @@ METHOD = (
         for name in ("binding", "case", "conditioning", "gate", "judge", "layout")
     ),
     *(f"perfkit.harness.{name}" for name in ("sampler", "staging", "timing", "tolerance")),
-    *(f"perfkit.device.{name}" for name in ("base", "gpu", "gpu_roofs", "graphs", "service")),
+    *(f"perfkit.device.{name}" for name in ("base", "gpu", "gpu_roofs", "graphs", "launch")),
+    *(f"perfkit.device.{name}" for name in ("service", "tensor_roof")),
 )
 LOST = (
     "a fault in a kernel left the GPU unusable for this process. "

@@ -22,6 +22,13 @@ from perfkit.runs.recordings import CHECKOUT
 KERNEL = "perfkit"
 # A cell is stopped after this many times its notebook's budget: slower cards need room.
 TIME_LIMIT_FACTOR = 20
+# Makes glibc keep freed memory. References make many large temporary arrays, and faulting in new
+# pages for each can take longer than the arithmetic, above all in a virtual machine.
+KEEP_MEMORY = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "8000000000",
+}
 
 
 class NotebookFailed(Exception):
@@ -68,7 +75,8 @@ def child_environment(orders: Orders) -> dict[str, str]:
     """A child starts in another folder, and must find this perfkit even if it is not installed."""
     paths = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
     paths += [] if "-packages" in CHECKOUT.name else [str(CHECKOUT)]
-    return {"PYTHONPATH": os.pathsep.join(paths), **orders.as_environment()}
+    memory = {name: os.environ.get(name, value) for name, value in KEEP_MEMORY.items()}
+    return {"PYTHONPATH": os.pathsep.join(paths), **memory, **orders.as_environment()}
 
 
 @contextmanager

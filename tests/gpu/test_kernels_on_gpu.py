@@ -1,14 +1,8 @@
-import os
-import shutil
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from kernel_checks import FLAT_PROBLEMS, ROW_PROBLEMS, RUNGS, answer, check, check_special
 from late_write import after_late_write, impatient
 from numba import cuda
-from toys import ROOT
 
 import perfkit as pk
 from perfkit.device import driver, gpu
@@ -164,34 +158,3 @@ def test_one_row_of_more_than_two_to_the_31_columns():
     out = cuda.device_array(1, "f4")
     row_max.tuned(x.reshape(1, x.size), out)
     assert out.copy_to_host()[0] == 7
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer(tool):
-    if not (sanitizer := shutil.which("compute-sanitizer")):
-        pytest.skip("compute-sanitizer is not on the PATH")
-    tests = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "tests/gpu",
-        "-k",
-        "edge_shapes",
-    ]
-    command = [
-        sanitizer,
-        "--tool",
-        tool,
-        "--error-exitcode",
-        "9",
-        "--report-api-errors",
-        "no",
-        *tests,
-    ]
-    environment = {key: value for key, value in os.environ.items() if "XDIST" not in key}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-4000:]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from perfkit.device import service
+from perfkit.device import service, tensor_roof
 from perfkit.device.views import view_of
 from perfkit.harness.case import Case
 from perfkit.harness.judge import Fault, judge
@@ -42,6 +42,16 @@ def test_roof_kernels_do_the_work_that_they_are_credited_with():
     out = np.zeros(service.THREADS, "f4")
     service.multiply_add().over(1, view_of(out), 1.0, 2).bind()()
     assert out[0] == sum(range(service.CHAINS)) + 2 * service.FMAS_PER_STEP
+
+
+@pytest.mark.parametrize("loop", [tensor_roof.warp_loop, tensor_roof.group_loop])
+def test_each_step_of_a_tensor_loop_adds_products_of_varied_bits(loop, monkeypatch):
+    monkeypatch.setattr(tensor_roof, "CHAINS", 1)
+    monkeypatch.setattr(tensor_roof, "THREADS", 32 if loop is tensor_roof.warp_loop else 128)
+    out = np.zeros((2, tensor_roof.THREADS), "i4")
+    for steps, row in enumerate(out):
+        loop.__wrapped__().over(1, view_of(row), steps).bind()()
+    assert not out[0].any() and len(set(out[1].tolist())) > 24
 
 
 @pytest.mark.parametrize("released", [0, 1])

@@ -1,5 +1,7 @@
 """Checks of the arrays that a user passes to a kernel."""
 
+from typing import Any
+
 import numpy as np
 
 from perfkit.device.views import View
@@ -8,16 +10,22 @@ from perfkit.errors import UsageError
 WIDE = 4
 
 
-def _check(name: str, view: View, shape: tuple[int, ...]) -> None:
-    if view.dtype != np.float32:
-        raise UsageError(f"{name} must be float32, not {view.dtype}.")
+def counts(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int) or value < 1:
+            raise UsageError(f"{name} must be a whole number from 1 up, not {value!r}.")
+
+
+def _check(name: str, view: View, shape: tuple[int, ...], dtype: Any = np.float32) -> None:
+    if view.dtype != dtype:
+        raise UsageError(f"{name} must be {np.dtype(dtype)}, not {view.dtype}.")
     if view.shape != shape:
         raise UsageError(f"{name} must have the shape {shape}, not {view.shape}.")
 
 
-def dense(shape: tuple[int, ...], **views: View) -> None:
+def dense(shape: tuple[int, ...], dtype: Any = np.float32, /, **views: View) -> None:
     for name, view in views.items():
-        _check(name, view, shape)
+        _check(name, view, shape, dtype)
         if not view.dense:
             raise UsageError(f"{name} must be contiguous.")
 

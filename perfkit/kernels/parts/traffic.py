@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
-from perfkit.device import ptx
-from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
-from perfkit.device.ptx import f32
+from perfkit.device import ptx, ptx_integer
+from perfkit.device.kernel import Floats, Kernel, Launch, Words, blocks, launcher, specialized
+from perfkit.device.ptx import f32, i32
 from perfkit.device.views import View, blank
 from perfkit.errors import UnsupportedError
 from perfkit.harness.variant import Variant
@@ -16,6 +17,38 @@ from perfkit.kernels.parts.elementwise import Tile
 from perfkit.kernels.parts.ladder import rung
 
 ABOUT = "Moves the same bytes, 16 at a time, and computes nothing."
+THREADS = 256
+RUNS = 2
+# A probe that has no result stores only if all that it loaded folds into this word.
+RARE = 0x5EED5EED
+
+
+@specialized
+def read_all(per: int) -> Kernel:
+    """A thread loads `per` runs of 16 bytes, a block's width apart."""
+    count = 4 * per
+
+    def kernel(source: Words, out: Words, words: int) -> None:
+        held = cuda.local.array(count, i32)
+        first = 4 * (ptx.block() * (per * THREADS) + ptx.thread())
+        for j in range(per):
+            at = first + 4 * j * THREADS
+            a, b, c, d = ptx_integer.fixed4(source, at, at < words)
+            held[4 * j], held[4 * j + 1], held[4 * j + 2], held[4 * j + 3] = a, b, c, d
+        mixed = i32(0)
+        for i in range(count):
+            mixed = i32(mixed ^ held[i])
+        if mixed == RARE:
+            out[0] = mixed
+
+    return Kernel(kernel, THREADS)
+
+
+def flat_read(source: View, out: View) -> Launch:
+    """The fastest plain read of an aligned array of bytes, less any that do not fill 16."""
+    runs = source.size // 16
+    whole = View(source.address, (4 * runs,), (4,), np.dtype(np.int32))
+    return read_all(RUNS).over(blocks(runs, RUNS * THREADS), whole, out, 4 * runs)
 
 
 @specialized

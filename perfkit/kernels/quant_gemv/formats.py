@@ -57,7 +57,7 @@ def in_slices(fn: Callable[[np.ndarray], np.ndarray], matrix: np.ndarray) -> np.
     """`fn` of a matrix, worked out on all cores, a multiple of 16 rows at a time."""
     rows = max(SLICE_BYTES // max(matrix[:16].nbytes, 1), 1) * 16
     slices = [matrix[at : at + rows] for at in range(0, len(matrix), rows)]
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
         return np.concatenate(list(pool.map(fn, slices)))
 
 
@@ -94,6 +94,8 @@ def aligned_units(form: Format, weights: np.ndarray) -> np.ndarray:
     last unit is filled up with zeros.
     """
     blocks = weights.reshape(len(weights), -1, form.block_bytes)
+    if form.block_bytes == form.unit_bytes:
+        return blocks
     if form.block == UNIT:
         return np.pad(blocks, [(0, 0), (0, 0), (0, form.unit_bytes - form.block_bytes)])
     eights = np.pad(blocks, [(0, 0), (0, -blocks.shape[1] % 8), (0, 0)]).reshape(

@@ -6,53 +6,28 @@ Each folds all that it loads into one word, on which a store depends, so no load
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
 from perfkit.device import ptx, ptx_integer
 from perfkit.device.kernel import Kernel, Launch, Words, blocks, launcher, specialized
 from perfkit.device.ptx import i32
 from perfkit.device.views import View, blank
 from perfkit.harness.variant import Variant
+from perfkit.kernels.parts import traffic
 from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.traffic import RARE
 from perfkit.kernels.quant_gemv import template
 from perfkit.kernels.quant_gemv.formats import FORMATS, Format, units_in
 
 THREADS = 256
-RUNS = 2
-# Probes with no reduction store only if their word comes to this.
-RARE = 0x5EED5EED
 Q5_K = FORMATS["q5_k"]
 UNIT_WORDS = Q5_K.unit_bytes // 4
-
-
-@specialized
-def read_all(per: int) -> Kernel:
-    """A thread loads `per` runs of 16 bytes, a block's width apart."""
-    count = 4 * per
-
-    def kernel(source: Words, out: Words, words: int) -> None:
-        held = cuda.local.array(count, i32)
-        first = 4 * (ptx.block() * (per * THREADS) + ptx.thread())
-        for j in range(per):
-            at = first + 4 * j * THREADS
-            a, b, c, d = ptx_integer.fixed4(source, at, at < words)
-            held[4 * j], held[4 * j + 1], held[4 * j + 2], held[4 * j + 3] = a, b, c, d
-        mixed = i32(0)
-        for i in range(count):
-            mixed = i32(mixed ^ held[i])
-        if mixed == RARE:
-            out[0] = mixed
-
-    return Kernel(kernel, THREADS)
 
 
 def read_floor(form: Format) -> Variant:
     @launcher
     def read_floor(weights: View, out: View) -> Launch:
         """Reads the weights' GGUF bytes in one flat sweep, and does nothing with them."""
-        runs = weights.size // 16
-        whole = View(weights.address, (4 * runs,), (4,), np.dtype(np.int32))
-        return read_all(RUNS).over(blocks(runs, RUNS * THREADS), whole, out, 4 * runs)
+        return traffic.flat_read(weights, out)
 
     def blanks(n: int, k: int, m: int = 1) -> dict[str, View]:
         return {"weights": blank(n, form.row_bytes(k), dtype=np.uint8), "out": blank(m, n)}

@@ -18,8 +18,7 @@ PADDING = 3
 
 def check_shape(form: Format, n: int, k: int, m: int) -> None:
     quantize_q8.require_whole_blocks(k, form.block, f" for {form}")
-    if not isinstance(n, int) or n < 1:
-        raise UsageError(f"n must be a whole number from 1 up, not {n!r}.")
+    operands.counts(n=n)
     if not isinstance(m, int) or not 1 <= m <= MOST_COLUMNS:
         raise UsageError(f"m must be from 1 to {MOST_COLUMNS}, not {m!r}.")
 

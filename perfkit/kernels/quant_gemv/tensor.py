@@ -193,25 +193,17 @@ def tile_product(form: Format, m: int) -> Any:
     return product
 
 
-@specialized
-def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
-    """Warp w takes tiles w, w + warps and so on. It loads the next while it multiplies this one."""
-    warps, resident, once, ragged = split
+@functools.cache
+def block_product(form: Format, m: int, split: Split, pdl: bool) -> Any:
+    """A block's 16 rows. Warp w takes tiles w, w + warps and so on, and loads one ahead."""
+    warps, _, once, ragged = split
     load_tile, load_x = tile_loader(form), activation_loader(form, m, ragged)
     multiply, quad_sum = tile_product(form, m), rowwise.within_warp("sum", 4)
     words, results, floats = held_words(form), 2 * m, 4 * m
     outputs, slot_count = 16 * m, 16 * m * warps
 
-    def kernel(
-        packed: Words,
-        codes: Words,
-        scales: Floats,
-        sums: Floats,
-        out: Floats,
-        n: int,
-        k: int,
-        pitch: int,
-    ) -> None:
+    @device_function
+    def product(packed: Any, activations: Any, out: Any, n: int, k: int, pitch: int) -> None:
         held, next_held = cuda.local.array(words, i32), cuda.local.array(words, i32)
         x, next_x = cuda.local.array(results, i32), cuda.local.array(results, i32)
         figures, next_figures = cuda.local.array(floats, f32), cuda.local.array(floats, f32)
@@ -226,7 +218,7 @@ def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
         load_tile(next_held, packed, ptx.block() * count + unit, lane)
         if pdl:  # The weights are on their way; all else may be the last launch's to write.
             ptx.wait_for_previous()
-        load_x(next_x, next_figures, (codes, scales, sums), unit, runs, lane)
+        load_x(next_x, next_figures, activations, unit, runs, lane)
         while True:
             for i in range(words):
                 held[i] = next_held[i]
@@ -236,7 +228,7 @@ def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
             more = not once and unit < count
             if more:
                 load_tile(next_held, packed, ptx.block() * count + unit, lane)
-                load_x(next_x, next_figures, (codes, scales, sums), unit, runs, lane)
+                load_x(next_x, next_figures, activations, unit, runs, lane)
             multiply(totals, held, x, figures, i32(lane >> 2))
             if not more:
                 break
@@ -254,7 +246,26 @@ def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
                     total += slots[other * outputs + place]
                 out[(place >> 4) * pitch + row] = total
 
-    return Kernel(kernel, 32 * warps, since=80, resident=resident, pdl=pdl)
+    return product
+
+
+@specialized
+def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
+    product = block_product(form, m, split, pdl)
+
+    def kernel(
+        packed: Words,
+        codes: Words,
+        scales: Floats,
+        sums: Floats,
+        out: Floats,
+        n: int,
+        k: int,
+        pitch: int,
+    ) -> None:
+        product(packed, (codes, scales, sums), out, n, k, pitch)
+
+    return Kernel(kernel, 32 * split.warps, since=80, resident=split.resident, pdl=pdl)
 
 
 def choose(form: Format, n: int, k: int, m: int) -> Split:

@@ -1,0 +1,91 @@
+"""The two problems, and the checks that their kernels share."""
+
+from typing import Any
+
+import numpy as np
+
+from perfkit.device.views import View, blank
+from perfkit.errors import UsageError
+from perfkit.harness.problem import Problem
+from perfkit.kernels.parts import operands
+
+GROUPS = (32, 64, 128)
+
+
+def check_shape(rows: int, cols: int, group: int) -> None:
+    operands.counts(rows=rows, cols=cols)
+    if not isinstance(group, int) or group not in GROUPS:
+        raise UsageError(f"group must be 32, 64 or 128, not {group!r}.")
+    if cols % group:
+        raise UsageError(f"cols must be a multiple of the group, {group}, not {cols}.")
+
+
+def unpacked(codes: np.ndarray, bits: int) -> np.ndarray:
+    """A signed byte for each weight. Of two nibbles, the low one is the even column's."""
+    if bits == 8:
+        return codes
+    return np.stack([codes << 4, codes], axis=-1).reshape(len(codes), -1) >> 4
+
+
+def problem(bits: int) -> Problem:
+    def inputs(rng: np.random.Generator, rows: int, cols: int, group: int = 64) -> dict[str, Any]:
+        check_shape(rows, cols, group)
+        each, most = (rows, cols // group), 2 ** (bits - 1)
+        return {
+            "codes": rng.integers(-128, 128, (rows, cols * bits // 8), np.int8),
+            "scales": rng.uniform(0.5 / most, 1.5 / most, each).astype(np.float32),
+            "zeros": rng.uniform(-most / 4, most / 4, each).astype(np.float32),
+            "x": rng.standard_normal(cols, dtype=np.float32),
+        }
+
+    def group_sums(codes: np.ndarray, x: np.ndarray, groups: int) -> np.ndarray:
+        return np.einsum("rgc,gc->rg", codes.reshape(len(codes), groups, -1), x.reshape(groups, -1))
+
+    def reference(codes: Any, scales: Any, zeros: Any, x: Any) -> dict[str, np.ndarray]:
+        groups = scales.shape[1]
+        dots, sums = group_sums(unpacked(codes, bits), x, groups), x.reshape(groups, -1).sum(axis=1)
+        return {"y": (scales * (dots - zeros * sums)).sum(axis=1)}
+
+    def magnitude(codes: Any, scales: Any, zeros: Any, x: Any) -> np.ndarray:
+        """What the terms of a row would add up to if its codes were all of the average size."""
+        sums = np.abs(x).reshape(scales.shape[1], -1).sum(axis=1)
+        return (np.abs(scales) * (2 ** (bits - 2) + np.abs(zeros))) @ sums
+
+    return Problem(
+        f"gemv_q{bits}",
+        inputs,
+        reference,
+        flops=lambda rows, cols: 2 * rows * cols,
+        magnitude=magnitude,
+    )
+
+
+def check_weights(bits: int, codes: Any, scales: Any, zeros: Any) -> None:
+    """For the arrays that a `prepare` gets."""
+    arrays = {"codes": codes, "scales": scales, "zeros": zeros}
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray) or array.ndim != 2:
+            raise UsageError(f"{name} must be a NumPy array of two dimensions.")
+    views = [blank(*array.shape, dtype=array.dtype) for array in arrays.values()]
+    x, y = blank(codes.shape[1] * 8 // bits), blank(len(codes))
+    checked_sizes(bits, views[0], views[1], views[2], x, y)
+
+
+def checked_sizes(bits: int, codes: View, scales: View, zeros: View, x: View, y: View) -> list[int]:
+    """The rows, columns and group of a launch."""
+    (rows, groups), cols = operands.matrices(scales=scales), x.size
+    check_shape(rows, cols, cols // max(groups, 1))
+    operands.dense((rows, cols * bits // 8), np.int8, codes=codes)
+    operands.dense((rows, groups), scales=scales, zeros=zeros)
+    operands.dense((cols // groups * groups,), x=x)
+    operands.dense((rows,), y=y)
+    if codes.address % 4:
+        raise UsageError("codes must start at a multiple of 4 bytes.")
+    return [rows, cols, cols // groups]
+
+
+def blanks(bits: int, rows: int, cols: int, group: int = 64) -> dict[str, View]:
+    check_shape(rows, cols, group)
+    each = blank(rows, cols // group)
+    codes = blank(rows, cols * bits // 8, dtype=np.int8)
+    return {"codes": codes, "scales": each, "zeros": each, "x": blank(cols), "y": blank(rows)}

@@ -1,0 +1,36 @@
+import pytest
+from product_checks import GEMM, GEMVS, check_gemm, check_gemv, extreme_codes, outlier, rungs_of
+
+from perfkit.device.kernel import launcher
+from perfkit.device.views import View
+from perfkit.kernels.gemm_i8_dequant import hopper, on_hopper
+
+
+@pytest.mark.parametrize("rung", ["row", "tiled", "tuned_pdl"])
+@pytest.mark.parametrize("name", GEMVS)
+def test_grouped(name, rung):
+    check_gemv(name, rung, 9 if rung == "tiled" else 19, 320, 64, outlier)
+
+
+@pytest.mark.parametrize("group", [32, 128])
+@pytest.mark.parametrize("name", GEMVS)
+def test_other_groups(name, group):
+    check_gemv(name, "tuned", 3, 3 * group, group)
+    check_gemv(name, "tuned", 1, 256, group, extreme_codes)
+
+
+@pytest.mark.parametrize("rung", rungs_of(GEMM)[:-1])
+def test_ragged_matrices(rung):
+    check_gemm(rung, 7, 35, 80, by_column=True, padding=2)
+
+
+def test_rows_that_are_not_aligned():
+    check_gemm("shared_dp4a", 3, 5, 21)
+
+
+def test_the_ring_wraps_and_boxes_leave_whole():
+    @launcher
+    def launch(a: View, b_t: View, scale: float, out: View):
+        return on_hopper(a, b_t, scale, out, None, True, hopper.Tile(128, 64, 2))
+
+    check_gemm(launch, 70, 36, 528, padding=4)
