@@ -43,6 +43,11 @@ def _draws(blocks: int, rounds: int, seed: int) -> tuple[np.ndarray, np.ndarray]
 
 def median_interval(blocks: Blocks, seed: int = 0) -> Interval:
     """The median of all samples, with its two-level percentile bootstrap interval."""
+    return _median_interval(tuple(map(tuple, blocks)), seed)
+
+
+@functools.lru_cache(maxsize=2**14)  # Each selection of a run asks for the same rows again.
+def _median_interval(blocks: Blocks, seed: int) -> Interval:
     sizes = np.array([len(block) for block in blocks])
     values = np.concatenate(blocks)
     which, within = _draws(len(sizes), math.ceil(sizes.mean()), seed)

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import add, double, made_up, on_cpu, row
+from toys import ROOT, add, double, made_up, on_cpu, row
 
 import perfkit as pk
 from perfkit.report import say, table
@@ -230,3 +230,8 @@ def test_bad_files(content, words, tmp_path):
         (tmp_path / "run.jsonl").write_text(content)
     with pytest.raises(pk.Error, match=words):
         pk.load(tmp_path / "run.jsonl")
+
+
+def test_a_run_with_no_rows_has_the_column_types_of_any_other():
+    whole = pk.load(ROOT / "tests/formats/1.jsonl")
+    assert whole.select([]).frame.dtypes.to_dict() == whole.frame.dtypes.to_dict()

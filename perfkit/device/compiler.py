@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from perfkit.device.inlining import quick_inlining
 from perfkit.fingerprint import fingerprint, of_modules
 
 if TYPE_CHECKING:
@@ -118,12 +119,9 @@ def _compile(kernel: "Kernel", arch: int) -> Artifact:
         for d, kind in kernel.parameters
     ]
     suffix = ["a"] * kernel.only
-    ptx, _ = cuda.compile_ptx(
-        kernel.fn,
-        types.void(*signature),
-        cc=(*divmod(arch, 10), *suffix),
-        launch_bounds=kernel.bounds,
-    )
+    target = {"cc": (*divmod(arch, 10), *suffix), "launch_bounds": kernel.bounds}
+    with quick_inlining():
+        ptx, _ = cuda.compile_ptx(kernel.fn, types.void(*signature), **target)
     for at, (_, kind) in enumerate(kernel.parameters):
         ptx = _with_tensor_map(ptx, at) if kind == "boxes" else ptx
     cubin, log = _assemble(ptx, "".join([str(arch), *suffix]))

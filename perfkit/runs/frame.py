@@ -50,7 +50,7 @@ def rows_frame(
                     row |= _against_roofs(row, entry.sweep["unit"], roofs, cache_bytes)
                 rows[entry.problem, entry.text, variant, mode] = row
     frame = pd.DataFrame(list(rows.values()), columns=[*KEY, *TEXTS, *FLAGS, *NUMBERS])
-    for name in TEXTS:
+    for name in (*KEY, *TEXTS):  # Even with no rows: Arrow's strings do not add to objects.
         frame[name] = frame[name].astype(object).where(frame[name].notna(), "").astype(str)
     frame[FLAGS] = frame[FLAGS].eq(True)
     return frame.astype(dict.fromkeys(NUMBERS, float))
