@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from perfkit.errors import unknown
 from perfkit.harness.problem import Problem
 from perfkit.harness.variant import Variant
-from perfkit.peers import pytorch
 
 # Problems that share a module, whose `build` takes the name. Any other has a module of its own.
 FAMILIES = {
@@ -15,8 +14,10 @@ FAMILIES = {
 }
 NAMES = (
     *("scale", "rms_norm", "silu_gate", "gelu_gate", "softmax", "row_sum", "row_max"),
+    *("unary", "glu", "norm", "binary", "norm_mul", "decode_step", "walk_on_spheres"),
     *("quantize_q8", "gemm_i8_dequant", *FAMILIES),
 )
+PEERS = ("pytorch", "products", "decode")
 
 
 def builtin(name: str, variants: Iterable[str] | None = None) -> tuple[Problem, dict[str, Variant]]:
@@ -28,7 +29,8 @@ def builtin(name: str, variants: Iterable[str] | None = None) -> tuple[Problem, 
         raise unknown("built-in problem", name, NAMES)
     module = importlib.import_module(f"perfkit.kernels.{FAMILIES.get(name, name)}")
     problem, ours = module.build(name) if name in FAMILIES else (module.problem, module.variants)
-    peers = [*pytorch.peers(name), *importlib.import_module("perfkit.peers.products").peers(name)]
+    libraries = (importlib.import_module(f"perfkit.peers.{part}") for part in PEERS)
+    peers = [peer for library in libraries for peer in library.peers(name)]
     known = {variant.name: variant for variant in [*ours, *peers]}
     chosen = [variants] if isinstance(variants, str) else list(variants or known)
     for missing in (each for each in chosen if each not in known):

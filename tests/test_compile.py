@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from decode_checks import EVERY_OP
 from gemv_checks import PROBLEMS
 from kernel_checks import FLAT_PROBLEMS, RUNGS
 from toys import CARD, on_cpu, row
@@ -171,3 +172,17 @@ def test_products_compile_into_registers(name, shape, marks, arch):
             assert arch != 90 or artifact.spill_bytes == artifact.stack_bytes == 0
             assert marks.get(rung, "") in artifact.ptx and ".f64" not in artifact.ptx
             assert ("griddepcontrol.wait" in artifact.ptx) == variant.pdl
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_decode_step_compiles_into_registers(arch):
+    kernels = [
+        k for name, op in EVERY_OP for k in pk.builtin(name)[1]["tuned"].kernels(op=op, n=2560)
+    ]
+    for variant in pk.builtin("decode_step", ["separate_pdl", "fused_chain", "one_launch"])[
+        1
+    ].values():
+        kernels += variant.kernels(n=9216, k=2560)
+    for artifact in compiled(kernels, arch):
+        assert arch != 90 or artifact.spill_bytes == artifact.stack_bytes == 0
+        assert ".f64" not in artifact.ptx

@@ -202,7 +202,9 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
         text = page.read_text()
         assert page.stat().st_size < 2e6 and re.search(r"Recorded on .*, \d{4}-\d\d-\d\d", text)
         assert not re.search(r'<script|<link|@import|url\(|src="(?!data:)', text)
-        assert 'alt="Roofline' in text and re.search('alt="[^"]*peedup[^"]*interval', text)
+        # A walk's operations depend on its random numbers, and flops are never guessed.
+        assert 'alt="Roofline' in text or name == "walk_on_spheres"
+        assert re.search('alt="[^"]*peedup[^"]*interval', text)
 
 
 @pytest.mark.parametrize(

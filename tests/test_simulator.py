@@ -5,7 +5,7 @@ import sys
 import pytest
 from toys import ROOT
 
-PARTS = ["softmax", "rms_norm", "row_sum or row_max", "gemv", "products"]
+PARTS = ["softmax", "rms_norm", "row_sum or row_max", "gemv", "products", "decode or walks"]
 PARTS.append(f"not ({' or '.join(PARTS)})")
 
 

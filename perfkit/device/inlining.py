@@ -1,8 +1,8 @@
 """Makes Numba's inliner take linear time.
 
-For each basic block of a device function, it copies that function's whole table of variables, twice.
-That is most of the time that a large kernel takes to compile. The function's code was made for this
-one call and nothing else holds it, so the table can be shared. The kernel comes out the same.
+For each basic block of a device function, it twice copies that function's table of variables. That
+is half of the time that a large kernel takes to compile. The function's code was made for this one
+call and nothing else holds it, so the table can be shared. The kernel comes out the same.
 """
 
 import contextlib

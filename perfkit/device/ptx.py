@@ -68,6 +68,18 @@ def round_to_half(x: float) -> float:
     return f32(np.float16(x))
 
 
+@instruction(
+    "{.reg .b32 a, b; mov.b32 a, $1; mov.b32 b, $2; lop3.b32 a, a, b, $3, 0xf8; mov.b32 $0, a;}",
+    "f",
+    "ffr",
+    pure=True,
+)
+def after(value: float, loaded: float, zero: int) -> float:
+    """`value`, once `loaded` has come. The assembler would put off a load that is not needed yet,
+    and so wait for memory twice. `zero` is a 0 that it cannot see to be one."""
+    return value
+
+
 # Warps. All 32 lanes must reach these together.
 
 

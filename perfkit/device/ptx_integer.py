@@ -152,6 +152,18 @@ def dot4(a: int, b: int, c: int) -> int:
     return i32(c + _as("i1", a).astype(int) @ _as("i1", b))
 
 
+@instruction("atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", "r", "pr")
+def count_off(counter: Any, index: int, last: int) -> int:
+    """Gives counter[index] and adds one, going from `last` back to 0.
+
+    Whoever counts later sees all that this thread, and its block up to a barrier, wrote before.
+    """
+    with simulator.ATOMIC:
+        turn = counter[index]
+        counter[index] = 0 if turn >= last else turn + 1
+    return turn
+
+
 @instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "r", "rr")
 def shuffle_xor(word: int, mask: int) -> int:
     lane, words = simulator.exchange(word)

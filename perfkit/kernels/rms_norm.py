@@ -36,7 +36,7 @@ problem = Problem(
 def normalize(shape: Tiling, held: bool, pdl: bool) -> Kernel:
     """One pass for the squares and one to write. If one span holds the row, `held` keeps it, and
     its weights, in registers between the two, so that the second pass waits for nothing."""
-    count, span = shape.per * shape.width, shape.span
+    count, width, span = shape.per * shape.width, shape.width, shape.span
     place, start, load, store, prefetch = rowwise.access(shape)
     look_ahead = rowwise.looking_ahead(shape)
     wait, row_sum = rowwise.after_previous(shape, pdl), rowwise.across_row("sum", shape.lanes)
@@ -65,6 +65,8 @@ def normalize(shape: Tiling, held: bool, pdl: bool) -> Kernel:
             load(values, x, start(row, x_pitch), at, length, 0)
             if held:
                 load(weights, weight, 0, at, length, 0)
+                for i in range(0, count, width):
+                    squares = ptx.after(squares, weights[i], rows >> 63)
             for i in range(count):
                 squares = ptx.fma(values[i], values[i], squares)
             at += span

@@ -1,13 +1,19 @@
 """Checks of the arrays that a user passes to a kernel."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from perfkit.device.views import View
-from perfkit.errors import UsageError
+from perfkit.errors import UsageError, unknown
 
 WIDE = 4
+
+
+def choice(name: str, value: Any, known: Iterable[str]) -> None:
+    if value not in known:
+        raise unknown(name, value, known)
 
 
 def counts(**values: Any) -> None:

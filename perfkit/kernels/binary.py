@@ -1,0 +1,100 @@
+"""out = a + b, a - b, a * b or a / b. `b` is broadcast to `a`'s shape, and `out` may be `a`."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from perfkit.device import ptx
+from perfkit.device.kernel import Floats, Kernel, Launch, blocks, launcher, specialized
+from perfkit.device.ptx import f32
+from perfkit.device.views import View, blank
+from perfkit.harness.problem import Problem
+from perfkit.harness.tolerance import Tolerance
+from perfkit.kernels.parts import operands, strided
+from perfkit.kernels.parts.chunks import chunk_access
+from perfkit.kernels.parts.ladder import ladder
+
+OPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+THREADS = 128
+
+
+def inputs(rng: np.random.Generator, op: str, n: int, rows: int = 1) -> dict[str, np.ndarray]:
+    operands.choice("op", op, OPS)
+    return {
+        "a": rng.standard_normal((rows, n), np.float32),
+        "b": rng.standard_normal(n, np.float32),
+    }
+
+
+def reference(a: np.ndarray, b: np.ndarray, op: str) -> np.ndarray:
+    return OPS[op](a, b)
+
+
+problem = Problem(
+    "binary", inputs, reference, flops=lambda n, rows: n * rows, tolerance=Tolerance()
+)
+
+
+@specialized
+def combine(op: str, rank: int, width: int, pdl: bool) -> Kernel:
+    """A thread owns one chunk. `n` are the sizes, and `a0` to `c3` the three tensors' strides."""
+    apply, locate, (load, store) = OPS[op], strided.locator(rank), chunk_access(width)
+
+    # fmt: off
+    def kernel(
+        a: Floats, b: Floats, out: Floats, count: int,
+        n0: int, n1: int, n2: int, n3: int,
+        a0: int, a1: int, a2: int, a3: int,
+        b0: int, b1: int, b2: int, b3: int,
+        c0: int, c1: int, c2: int, c3: int,
+    ) -> None:
+        values, others = cuda.local.array(width, f32), cuda.local.array(width, f32)
+        index, sizes = (ptx.block() * THREADS + ptx.thread()) * width, (n0, n1, n2, n3)
+        in_a, in_b = locate(index, sizes, (a0, a1, a2, a3)), locate(index, sizes, (b0, b1, b2, b3))
+        if pdl:
+            ptx.let_next_start()
+            if index < count:
+                ptx.prefetch(a, in_a)
+                ptx.prefetch(b, in_b)
+            ptx.wait_for_previous()
+        if index < count:
+            load(values, 0, a, in_a, True, 0)
+            load(others, 0, b, in_b, True, 0)
+            for i in range(width):
+                values[i] = apply(values[i], others[i])
+            store(out, locate(index, sizes, (c0, c1, c2, c3)), values, 0)
+
+    # fmt: on
+    return Kernel(kernel, THREADS, pdl=pdl)
+
+
+def plan(a: View, b: View, out: View, op: str, pdl: bool) -> Launch:
+    operands.choice("op", op, OPS)
+    strided.check(a=a, b=b)
+    strided.check_output(out, a.shape)
+    views = a, strided.broadcast("b", b, a.shape), out
+    axes = strided.axes(views)
+    width, layout = strided.width(views, axes), strided.arguments(axes, strided.RANK, 3)
+    kernel = combine(op, len(axes), width, pdl)
+    return kernel.over(blocks(a.size, THREADS * width), a, b, out, a.size, *layout)
+
+
+@launcher
+def tuned(a: View, b: View, out: View, op: str) -> Launch:
+    """Merges the dimensions that run on, and moves 16 bytes at once where the strides allow."""
+    return plan(a, b, out, op, pdl=False)
+
+
+@launcher
+def tuned_pdl(a: View, b: View, out: View, op: str) -> Launch:
+    """The tuned kernel, started while the launch before it ends."""
+    return plan(a, b, out, op, pdl=True)
+
+
+def blanks(op: str, n: int, rows: int = 1) -> dict[str, Any]:
+    return {"a": blank(rows, n), "b": blank(n), "out": blank(rows, n), "op": op}
+
+
+variants = ladder(blanks, tuned, tuned_pdl)

@@ -1,0 +1,58 @@
+"""An RMS norm and then a multiply by a weight: `rms_norm`, in two launches or in one."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from perfkit.device.kernel import Launch, launcher
+from perfkit.device.views import View
+from perfkit.kernels import binary, norm, rms_norm
+from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.rms_norm import EPS
+
+
+def inputs(rng: np.random.Generator, n: int, rows: int = 1) -> dict[str, Any]:
+    return rms_norm.inputs(rng, rows, n)
+
+
+problem = replace(
+    rms_norm.problem, name="norm_mul", inputs=inputs, flops=lambda n, rows: 4 * n * rows
+)
+
+
+def pair(x: View, weight: View, out: View, eps: float, fuses: bool, pdl: bool) -> list[Launch]:
+    if fuses:
+        return [rms_norm.fitted(x, weight, out, eps, pdl)]
+    return [norm.plan(x, out, "rms", eps, pdl), binary.plan(out, weight, out, "mul", pdl)]
+
+
+@launcher
+def separate(x: View, weight: View, out: View, eps: float = EPS) -> list[Launch]:
+    """The tuned norm, and then the tuned multiply in place: two launches."""
+    return pair(x, weight, out, eps, fuses=False, pdl=False)
+
+
+@launcher
+def separate_pdl(x: View, weight: View, out: View, eps: float = EPS) -> list[Launch]:
+    """The same two launches, each started while the one before it ends."""
+    return pair(x, weight, out, eps, fuses=False, pdl=True)
+
+
+@launcher
+def fused(x: View, weight: View, out: View, eps: float = EPS) -> list[Launch]:
+    """One launch, which saves the second's start and its wait for memory."""
+    return pair(x, weight, out, eps, fuses=True, pdl=False)
+
+
+@launcher
+def fused_pdl(x: View, weight: View, out: View, eps: float = EPS) -> list[Launch]:
+    """The fused kernel, started while the launch before it ends."""
+    return pair(x, weight, out, eps, fuses=True, pdl=True)
+
+
+def blanks(n: int, rows: int = 1) -> dict[str, View]:
+    return rms_norm.blanks(rows, n)
+
+
+variants = ladder(blanks, separate, separate_pdl, fused, fused_pdl)

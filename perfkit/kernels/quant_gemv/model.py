@@ -1,0 +1,131 @@
+"""The matrix-vector products of a whole model: a GGUF file's, or those of a made-up one."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from perfkit.errors import UsageError, describe
+from perfkit.harness.problem import Problem
+from perfkit.kernels import quantize_q8
+from perfkit.kernels.quant_gemv import problems
+from perfkit.kernels.quant_gemv.formats import FORMATS
+
+COLUMNS = ["name", "type", "n", "k", "bytes", "use"]
+TIMED, OTHER_TYPE, EXPERTS = "timed", "a matrix of another type", "experts, or more than a matrix"
+LOOKUP, VECTOR = "a table that is only looked up", "a vector"
+# The layers of Qwen3-4B: n and k.
+LAYER = {
+    "attn_q": (4096, 2560),
+    "attn_k": (1024, 2560),
+    "attn_v": (1024, 2560),
+    "attn_output": (2560, 4096),
+    "ffn_gate": (9728, 2560),
+    "ffn_up": (9728, 2560),
+    "ffn_down": (2560, 9728),
+}
+LAYERS, VOCABULARY = 36, 151936
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """`tensors` has a row for every tensor, and its `use` says why one is not timed.
+
+    `name` is the file's, and is empty for the made-up model.
+    """
+
+    name: str
+    tensors: pd.DataFrame
+    # The file's tensors, mapped and not yet read.
+    _data: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+
+    def __fingerprint__(self) -> Any:
+        return self.name, self.tensors.to_csv(lineterminator="\n")
+
+    def sweeps(self) -> Iterator[tuple[str, Problem, list[dict[str, int]]]]:
+        """For each type that is timed: its built-in problem's name, the problem, and its shapes."""
+        timed = self.tensors[self.tensors["use"] == TIMED]
+        for kind, own in timed.groupby("type", sort=False):
+            shapes = own[["n", "k"]].drop_duplicates().to_dict("records")
+            yield f"gemv_{kind}", self._problem(kind), shapes
+
+    def _problem(self, kind: str) -> Problem:
+        def inputs(rng: np.random.Generator, n: int, k: int, m: int = 1) -> dict[str, np.ndarray]:
+            """Each draw takes one of the matrices of this type and shape."""
+            wanted = self.tensors[["use", "type", "n", "k"]] == [TIMED, kind, n, k]
+            weights = self._data[rng.choice(self.tensors["name"][wanted.all(axis=1)])]
+            activations = quantize_q8.reference(**quantize_q8.inputs(rng, k, m))
+            return {"weights": np.array(weights).reshape(n, -1), **activations}
+
+        random = problems.problem(FORMATS[kind])
+        # A name of its own, so that no recording of random weights can pass for this file's.
+        return replace(random, name=f"{kind} of the model", inputs=inputs) if self.name else random
+
+
+def load_model(path: str | os.PathLike[str] = "") -> Model:
+    """A GGUF file, which is mapped rather than read. With no path, a 4B model of random weights."""
+    if not os.fspath(path):
+        return Model("", pd.DataFrame(list(_made_up()), columns=COLUMNS))
+    file = Path(path).expanduser()
+    tensors = _tensors_of(file)
+    tied = all(tensor.name != "output.weight" for tensor in tensors)
+    rows = pd.DataFrame([_row(tensor, tied) for tensor in tensors], columns=COLUMNS)
+    return Model(file.name, rows, {tensor.name: tensor.data for tensor in tensors})
+
+
+def _tensors_of(file: Path) -> list[Any]:
+    import gguf
+
+    try:
+        with file.open("rb") as opened:
+            magic = opened.read(4)
+    except OSError as error:
+        raise UsageError(f"Cannot read the model {file.absolute()}: {error.strerror}.") from None
+    if magic != b"GGUF":
+        raise UsageError(f"{file.name} is not a GGUF file: it does not start with those letters.")
+    try:
+        reader = gguf.GGUFReader(file)
+        parts = reader.fields["split.count"].contents() if "split.count" in reader.fields else 1
+        whole = all(t.data_offset + t.n_bytes <= len(reader.data) for t in reader.tensors)
+    except Exception as error:  # The reader trusts every count in the file.
+        why = "is cut off or damaged, or is newer than the gguf package"
+        raise UsageError(f"{file.name} {why} ({describe(error, 100)}).") from None
+    faults = {
+        "is cut off": not whole,
+        "is big-endian": reader.endianess != gguf.GGUFEndian.LITTLE,
+        f"is one of {parts} parts: join them with llama-gguf-split --merge": parts not in (0, 1),
+        "holds no tensors": not reader.tensors,
+    }
+    for fault in (fault for fault, found in faults.items() if found):
+        raise UsageError(f"{file.name} {fault}.")
+    return reader.tensors
+
+
+def _row(tensor: Any, tied: bool) -> tuple[Any, ...]:
+    """`tied` says that there is no output matrix but the embedding table."""
+    (k, n, *more), kind = [*map(int, tensor.shape), 1, 1], tensor.tensor_type.name.lower()
+    table = "embd" in tensor.name or tensor.name.startswith("token_types")
+    if any(size > 1 for size in more):
+        use = EXPERTS
+    elif n <= 1 or not k:
+        use = VECTOR
+    elif table and not (tied and tensor.name == "token_embd.weight"):
+        use = LOOKUP
+    else:
+        use = TIMED if kind in FORMATS else OTHER_TYPE
+    return tensor.name, kind, n, k, int(tensor.n_bytes), use
+
+
+def _made_up() -> Iterator[tuple[Any, ...]]:
+    """Mixed much as llama.cpp's Q4_K_M is: q6_k for the output, and for half of two matrices."""
+    found = [("token_embd.weight", "q6_k", VOCABULARY, LAYER["attn_q"][1])]
+    for layer in range(LAYERS):
+        for name, (n, k) in LAYER.items():
+            finer = layer % 2 and name in ("attn_v", "ffn_down")
+            found.append((f"blk.{layer}.{name}.weight", "q6_k" if finer else "q4_k", n, k))
+    for name, kind, n, k in found:
+        yield name, kind, n, k, n * FORMATS[kind].row_bytes(k), TIMED

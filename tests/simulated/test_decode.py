@@ -1,0 +1,25 @@
+import pytest
+from decode_checks import EVERY_OP, LAYOUTS, check, check_strided_binary, check_strided_norm
+
+
+@pytest.mark.parametrize(("name", "op"), EVERY_OP)
+def test_every_op(name, op):
+    check(name, "tuned", op=op, n=37)
+    check(name, "tuned_pdl", op=op, n=520)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strided(layout, in_place):
+    check_strided_norm(layout, "l2" if in_place else "rms", 12, in_place)
+    check_strided_binary(layout, 12, in_place)
+
+
+@pytest.mark.parametrize("rung", ["separate", "fused_pdl"])
+def test_a_pair(rung):
+    check("norm_mul", rung, n=36, rows=3)
+
+
+@pytest.mark.parametrize("rung", ["separate_pdl", "fused_pairs", "fused_chain_pdl", "one_launch"])
+def test_the_step(rung):
+    check("decode_step", rung, 1 + (rung == "one_launch"), n=37, k=512, width=20, pairs=3)
