@@ -43,9 +43,11 @@ def assert_right(case, given):
     assert judge(case, outputs, case.problem.tolerance)["error_ratio"] <= 1
 
 
-def check(name, rung, launches=1, **shape):
+def check(name, rung, launches=1, eps=None, **shape):
     problem, variants = pk.builtin(name)
     case = Case(problem, shape, seed=2)
+    if eps:  # A later norm undoes an earlier one's error, unless eps is large.
+        case.inputs["eps"] = eps
     given = arguments(variants[rung], case)
     for _ in range(launches):  # Each must leave its scratch memory fit for the next.
         given |= {k: there(np.full(out.shape, UNTOUCHED)) for k, out in case.outputs.items()}

@@ -1,3 +1,5 @@
+import struct
+
 import gguf
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from perfkit.kernels.quant_gemv import load_model, model
 from perfkit.kernels.quant_gemv.formats import FORMATS, random_weights
 
 F32 = np.dtype("f4")
+SQUARE = View(64, (4, 4), (16, 4), F32)
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.randoms(), st.booleans())
@@ -37,6 +40,9 @@ def test_merged_axes_reach_the_same_elements_in_the_same_order(shape, random, ke
         (lambda: norm.tuned(blank(4), View(0, (4,), (0,), F32)), "must not be broadcast"),
         (lambda: binary.tuned(blank(2, 4), blank(2), blank(2, 4), "add"), "does not broadcast"),
         (lambda: binary.tuned(blank(4), blank(2, 4), blank(4), "add"), "does not broadcast"),
+        (lambda: binary.tuned(SQUARE, SQUARE.flat(0, 4), SQUARE, "sub"), "out overlaps b"),
+        (lambda: binary.tuned(SQUARE, SQUARE.flat(4, 4), SQUARE, "sub"), "out overlaps b"),
+        (lambda: norm.tuned(SQUARE, View(64, (4, 4), (4, 16), F32)), "out overlaps x"),
         (lambda: pk.compare(*pk.builtin("glu"), [{"op": "tanh", "n": 4}]), "'tanh'"),
         (lambda: pk.compare(*pk.builtin("decode_step"), [{"n": 8, "k": 256}]), "at most n = 8"),
     ],
@@ -104,6 +110,8 @@ def test_every_tensor_of_a_file_is_timed_or_listed(tmp_path, tied):
     drawn = {Case(problem, shape, seed).inputs["weights"].tobytes() for seed in range(8)}
     in_file = gguf.GGUFReader(tmp_path / "a model.gguf").tensors[2:4]
     assert drawn == {tensor.data.tobytes() for tensor in in_file}
+    with pytest.raises(pk.UsageError, match="no q8_0 matrix of 4 by 96"):
+        Case(problem, {"n": 4, "k": 96}, 0)
     assert Case(problem, shape, 0).outputs["out"].shape == (1, 3)
 
 
@@ -117,8 +125,12 @@ def test_a_model_cut_anywhere_gets_a_clear_error(tmp_path_factory, share):
 
 def test_files_that_are_no_whole_model(tmp_path):
     (tmp_path / "notes.txt").write_text("hello")
+    endless = struct.pack("<4sIQQQ4sIIQ", b"GGUF", 3, 0, 1, 4, b"list", 9, 5, 2**60)
+    (tmp_path / "endless.gguf").write_bytes(endless)
     files = {
         "No such file": tmp_path / "missing.gguf",
+        "Cannot read": "~nobody-at-all/a.gguf",
+        "ends too early": tmp_path / "endless.gguf",
         "Is a directory": tmp_path,
         "not a GGUF file": tmp_path / "notes.txt",
         "holds no tensors": written(tmp_path / "empty.gguf", {}),

@@ -44,6 +44,13 @@ def test_faults_fail_and_keep_their_figures(fault, words, claimed_steps):
     assert fault == "biased" or abs(raised.value.figures["observed"]["mean_error"]) < 0.02
 
 
+@pytest.mark.parametrize(("claimed_steps", "words"), [(0, "took no step"), (64, "met the cap")])
+def test_counts_of_steps_must_be_possible_even_where_walks_are_few(claimed_steps, words):
+    case = case_of(300, cap=64)
+    with pytest.raises(Fault, match=words):
+        judge(case, walked(case) | {"steps": np.full(300, claimed_steps, "i4")}, None)
+
+
 def test_an_offset_fails_the_limit_on_the_mean_even_where_epsilon_would_allow_it():
     case = case_of(epsilon=0.05)
     got = walked(case)

@@ -47,6 +47,11 @@ def reciprocal(x: float) -> float:
     return f32(1) / f32(x)
 
 
+@instruction("sqrt.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
+def sqrt(x: float) -> float:
+    return np.sqrt(f32(x))
+
+
 @instruction("rsqrt.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 def rsqrt(x: float) -> float:
     return f32(1) / np.sqrt(f32(x))

@@ -50,11 +50,6 @@ def direction(angle: float) -> tuple[float, float]:
     return np.cos(f32(angle)), np.sin(f32(angle))
 
 
-@instruction("sqrt.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
-def sqrt(x: float) -> float:
-    return np.sqrt(f32(x))
-
-
 @instruction(
     "{.reg .pred p; .reg .b32 v, m; setp.ne.b32 p, $2, 0; vote.sync.ballot.b32 v, p, -1;"
     " mov.u32 m, %lanemask_lt; and.b32 m, m, v; popc.b32 $0, m; popc.b32 $1, v;}",

@@ -73,8 +73,8 @@ def combine(op: str, rank: int, width: int, pdl: bool) -> Kernel:
 def plan(a: View, b: View, out: View, op: str, pdl: bool) -> Launch:
     operands.choice("op", op, OPS)
     strided.check(a=a, b=b)
-    strided.check_output(out, a.shape)
     views = a, strided.broadcast("b", b, a.shape), out
+    strided.check_output(out, a=a, b=views[1])
     axes = strided.axes(views)
     width, layout = strided.width(views, axes), strided.arguments(axes, strided.RANK, 3)
     kernel = combine(op, len(axes), width, pdl)

@@ -73,7 +73,10 @@ def norm(op: str, rank: int, shape: Tiling, held: bool, pdl: bool) -> Kernel:
             if held or first >= length:
                 break
         squares, first = row_sum(squares, slots), col
-        scale = ptx.rsqrt(squares * per_col + eps if mean else ptx.maximum(squares, eps * eps))
+        if mean:
+            scale = ptx.rsqrt(squares * per_col + eps)
+        else:
+            scale = ptx.reciprocal(ptx.maximum(ptx.sqrt(squares), eps))
         while True:
             for j in range(per):
                 at = first + j * step
@@ -94,7 +97,7 @@ def norm(op: str, rank: int, shape: Tiling, held: bool, pdl: bool) -> Kernel:
 def plan(x: View, out: View, op: str, eps: float, pdl: bool) -> Launch:
     operands.choice("op", op, OPS)
     strided.check(x=x)
-    strided.check_output(out, x.shape)
+    strided.check_output(out, x=x)
     axes, rows, cols = strided.axes((x, out), keep_last=True), math.prod(x.shape[:-1]), x.shape[-1]
     width = strided.width((x, out), axes)
     chunks = max(blocks(cols, width), 1)

@@ -47,6 +47,8 @@ def test_edge_shapes(name, op, rung):
     runnable(rung)
     for n in SIZES:
         check(name, rung, op=op, n=n)
+    if name == "norm":
+        check(name, rung, eps=100.0, op=op, n=SIZES[0])
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -62,6 +64,7 @@ def test_the_step_s_edge_shapes(rung):
     runnable(rung)
     for shape in STEPS:
         check("decode_step", rung, 3, **shape)
+        check("decode_step", rung, eps=2.0, **shape)
 
 
 @pytest.mark.parametrize(("name", "op"), EVERY_OP)

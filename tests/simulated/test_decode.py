@@ -1,5 +1,8 @@
+import numpy as np
 import pytest
 from decode_checks import EVERY_OP, LAYOUTS, check, check_strided_binary, check_strided_norm
+
+from perfkit.kernels import norm
 
 
 @pytest.mark.parametrize(("name", "op"), EVERY_OP)
@@ -15,11 +18,19 @@ def test_strided(layout, in_place):
     check_strided_binary(layout, 12, in_place)
 
 
+def test_the_l2_norm_s_eps():
+    check("norm", "tuned", eps=50.0, op="l2", n=36)
+    zeros = np.zeros(4, "f4")
+    norm.tuned(zeros, zeros, "l2", 1e-30)
+    assert not zeros.any()
+
+
 @pytest.mark.parametrize("rung", ["separate", "fused_pdl"])
 def test_a_pair(rung):
+    check("norm_mul", rung, eps=2.0, n=36)
     check("norm_mul", rung, n=36, rows=3)
 
 
 @pytest.mark.parametrize("rung", ["separate_pdl", "fused_pairs", "fused_chain_pdl", "one_launch"])
 def test_the_step(rung):
-    check("decode_step", rung, 1 + (rung == "one_launch"), n=37, k=512, width=20, pairs=3)
+    check("decode_step", rung, 1 + (rung == "one_launch"), eps=2.0, n=37, k=512, width=20, pairs=3)

@@ -27,12 +27,27 @@ def check(**views: View) -> None:
             raise UsageError(f"The strides of {name} must be whole elements, from 0 up.")
 
 
-def check_output(out: View, shape: tuple[int, ...]) -> None:
+def check_output(out: View, **inputs: View) -> None:
+    """The inputs are already broadcast to one shape."""
     check(out=out)
+    shape = next(iter(inputs.values())).shape
     if out.shape != shape:
         raise UsageError(f"out must have the shape {shape}, not {out.shape}.")
     if out.size and any(n > 1 and not s for n, s in zip(shape, out.strides, strict=True)):
         raise UsageError("out must not be broadcast: each of its elements needs its own place.")
+    for name, view in inputs.items():
+        if _overlaps(out, view):
+            raise UsageError(f"out overlaps {name}, so one thread would write what another reads.")
+
+
+def _overlaps(out: View, view: View) -> bool:
+    """Whether they surely share memory, other than element for element. Blanks have none."""
+    (start, length), (other, other_length) = out.extent, view.extent
+    if not (start and other and other < start + length and start < other + other_length):
+        return False
+    steps = zip(out.shape, out.strides, view.strides, strict=True)
+    alike = all(n == 1 or ours == theirs for n, ours, theirs in steps)
+    return not alike if start == other else out.dense
 
 
 def broadcast(name: str, view: View, shape: tuple[int, ...]) -> View:

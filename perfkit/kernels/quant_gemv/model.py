@@ -57,6 +57,9 @@ class Model:
         def inputs(rng: np.random.Generator, n: int, k: int, m: int = 1) -> dict[str, np.ndarray]:
             """Each draw takes one of the matrices of this type and shape."""
             wanted = self.tensors[["use", "type", "n", "k"]] == [TIMED, kind, n, k]
+            problems.check_shape(FORMATS[kind], n, k, m)
+            if not wanted.all(axis=1).any():
+                raise UsageError(f"{self.name} has no {kind} matrix of {n} by {k}.")
             weights = self._data[rng.choice(self.tensors["name"][wanted.all(axis=1)])]
             activations = quantize_q8.reference(**quantize_q8.inputs(rng, k, m))
             return {"weights": np.array(weights).reshape(n, -1), **activations}
@@ -70,7 +73,7 @@ def load_model(path: str | os.PathLike[str] = "") -> Model:
     """A GGUF file, which is mapped rather than read. With no path, a 4B model of random weights."""
     if not os.fspath(path):
         return Model("", pd.DataFrame(list(_made_up()), columns=COLUMNS))
-    file = Path(path).expanduser()
+    file = Path(os.path.expanduser(path))
     tensors = _tensors_of(file)
     tied = all(tensor.name != "output.weight" for tensor in tensors)
     rows = pd.DataFrame([_row(tensor, tied) for tensor in tensors], columns=COLUMNS)
@@ -80,6 +83,15 @@ def load_model(path: str | os.PathLike[str] = "") -> Model:
 def _tensors_of(file: Path) -> list[Any]:
     import gguf
 
+    class Reader(gguf.GGUFReader):
+        """gguf's own reads on past the file's end, for as long as a damaged count says."""
+
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+            found = super()._get(offset, dtype, count, override_order)
+            if len(found) < count:
+                raise EOFError("it ends too early")
+            return found
+
     try:
         with file.open("rb") as opened:
             magic = opened.read(4)
@@ -88,14 +100,12 @@ def _tensors_of(file: Path) -> list[Any]:
     if magic != b"GGUF":
         raise UsageError(f"{file.name} is not a GGUF file: it does not start with those letters.")
     try:
-        reader = gguf.GGUFReader(file)
+        reader = Reader(file)
         parts = reader.fields["split.count"].contents() if "split.count" in reader.fields else 1
-        whole = all(t.data_offset + t.n_bytes <= len(reader.data) for t in reader.tensors)
     except Exception as error:  # The reader trusts every count in the file.
         why = "is cut off or damaged, or is newer than the gguf package"
         raise UsageError(f"{file.name} {why} ({describe(error, 100)}).") from None
     faults = {
-        "is cut off": not whole,
         "is big-endian": reader.endianess != gguf.GGUFEndian.LITTLE,
         f"is one of {parts} parts: join them with llama-gguf-split --merge": parts not in (0, 1),
         "holds no tensors": not reader.tensors,
@@ -108,7 +118,7 @@ def _tensors_of(file: Path) -> list[Any]:
 def _row(tensor: Any, tied: bool) -> tuple[Any, ...]:
     """`tied` says that there is no output matrix but the embedding table."""
     (k, n, *more), kind = [*map(int, tensor.shape), 1, 1], tensor.tensor_type.name.lower()
-    table = "embd" in tensor.name or tensor.name.startswith("token_types")
+    table = tensor.name.endswith(("_embd.weight", "token_types.weight"))
     if any(size > 1 for size in more):
         use = EXPERTS
     elif n <= 1 or not k:

@@ -73,6 +73,11 @@ def _noise(variance: Any) -> Any:
     return np.sqrt(2 * SURPRISE * np.maximum(variance, 0)) + 4 * SURPRISE / 3
 
 
+def _most_capped(epsilon: float, cap: int) -> float:
+    """A generous bound on the share of walks that meet the cap."""
+    return 2 * math.exp(-cap / (2 - 2 * math.log(epsilon)))
+
+
 def errors(starts: Any, estimates: Any, steps: Any, epsilon: float, cap: int) -> dict[str, Any]:
     """The mean error, and the worst region's errors of e and of e², over what each may be."""
     cells, truth = _truth(starts)
@@ -82,7 +87,7 @@ def errors(starts: Any, estimates: Any, steps: Any, epsilon: float, cap: int) ->
     off, variance = np.subtract(rest[4:], rest[:2]), np.array(rest[2:4])
     # Ending short of the edge moves both by at most 3·epsilon, and meeting the cap by 2. A share of
     # capped walks beyond what such a cap can give earns nothing.
-    capped = min(np.mean(steps >= cap), 2 * math.exp(-cap / (2 - 2 * math.log(epsilon))))
+    capped = min(np.mean(steps >= cap), _most_capped(epsilon, cap))
     worst = (np.abs(off) / (_noise(variance) + count * (3 * epsilon + 2 * capped))).max(axis=(1, 2))
     mean, exact = (np.round(sums / truth[0].clip(1), 4) for sums in (got[0], truth[1]))
     return {
@@ -105,6 +110,11 @@ def check(starts: Any, estimates: Any, steps: Any, epsilon: float, cap: int) -> 
     for key, what in (("worst_region", "mean"), ("worst_region_squared", "mean square")):
         if not found[key] <= 1:
             return f"a region's {what} is off by {found[key]:.3g} times what chance and bias allow"
+    if (1 - np.hypot(*starts[steps == 0].T) > epsilon + 1e-6).any():
+        return "a walk that starts far from the edge took no step"
+    most = len(steps) * _most_capped(epsilon, cap)
+    if (capped := np.count_nonzero(steps == cap)) > most + _noise(most):
+        return f"{capped:,} walks met the cap, far more than can"
     return None
 
 

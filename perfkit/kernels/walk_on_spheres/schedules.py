@@ -22,7 +22,7 @@ WALKS_EACH = 16
 
 @device_function
 def distance(x: float, y: float) -> float:
-    return ptx.fma(ptx_random.sqrt(ptx.fma(x, x, ptx.fma(y, y, f32(0)))), f32(-1), f32(1))
+    return ptx.fma(ptx.sqrt(ptx.fma(x, x, ptx.fma(y, y, f32(0)))), f32(-1), f32(1))
 
 
 @functools.cache
