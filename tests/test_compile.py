@@ -1,3 +1,6 @@
+import contextlib
+import re
+
 import numpy as np
 import pytest
 from decode_checks import EVERY_OP
@@ -89,6 +92,14 @@ def test_quantizer_and_cut_down_kernels_compile(arch):
     kernels = [k for each in pk.builtin("quantize_q8")[1].values() for k in each.kernels(k=2560)]
     kernels += [k for probe in quant_gemv.cut_down() for k in probe.kernels(n=8, k=256)]
     assert [artifact.stack_bytes for artifact in compiled(kernels, arch)] == [0] * 6
+
+
+def test_quick_inlining_changes_no_code(monkeypatch):
+    (kernel,) = pk.builtin("softmax")[1]["tuned"].kernels(rows=37, cols=4099)
+    quick = compiler._compile(kernel, 90)
+    monkeypatch.setattr(compiler, "quick_inlining", contextlib.nullcontext)
+    slow = compiler._compile(kernel, 90)
+    assert len({re.sub(r"_Z\w+", "", each.ptx) for each in (quick, slow)}) == 1
 
 
 def test_disk_cache_serves_the_same_code_only_and_survives_damage(tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 """`perfkit report` and `perfkit doctor`, on a small project of their own and on the real one."""
 
+import csv
 import os
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 
@@ -207,10 +209,33 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
         assert re.search('alt="[^"]*peedup[^"]*interval', text)
 
 
+def test_the_gemv_report_s_figures_are_the_recording_s(tmp_path, monkeypatch):
+    """The notebook reshapes its frame. This goes row by row."""
+    monkeypatch.chdir(ROOT)
+    assert main(["report", "quant_gemv", "--recorded", "--out", str(tmp_path)]) == 0
+    rows = pk.load(ROOT / "data/h200/quant_gemv.jsonl").frame.query("mode == 'cold'")
+    tuned = {(r.problem, r.shape): r.median_us for r in rows.itertuples() if r.variant == "tuned"}
+    with open(ROOT / "docs/llama-cpp-gemv.csv") as file:
+        theirs = [row for row in csv.DictReader(file) if row["gpu"] == "h200"]
+    ratios = [
+        float(row["cold_us"]) / tuned[f"gemv_{row['format']}", "n={n} k={k} m={m}".format(**row)]
+        for row in theirs
+    ]
+    mean, page = statistics.geometric_mean(ratios), tmp_path / "reports/h200/quant_gemv.html"
+    assert (
+        f"{mean:.2f}× as fast" in page.read_text()
+        and f"worst {min(ratios):.2f}×" in page.read_text()
+    )
+    assert f"{mean:.2f}× as fast as llama.cpp" in (ROOT / "README.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
         ("nn_kernels", ["problems=softmax", "row_shapes=[[3,5]]", "variants=tuned", "products="]),
+        ("walk_on_spheres", ["walks=1000", "walk_seeds=3,4"]),
+        ("decode_step", ["hidden=512", "unary_ops=neg", "modes=cold"]),
+        ("quant_gemv", ["formats=q8_0", "layers=[[64,512]]", "variants=tuned"]),
         ("device", ["modes=cold", "sizes=2560,77"]),
     ],
 )

@@ -50,8 +50,10 @@ class Plots:
         if rows.empty:
             return figures.empty(self._run, title, "", NO_ROWS)
         problems = list(rows.groupby("problem", sort=False))
+        band = max(2 * len(shape.split()) for shape in rows["shape"])  # The room for its label.
         lines = max(
-            part["shape"].nunique() * (part["variant"].nunique() + 1) for _, part in problems
+            part["shape"].nunique() * max(part["variant"].nunique() + 1, band)
+            for _, part in problems
         )
         height = min(max(0.75 + 0.095 * lines, 1.7), 14)
         made, panels = figures.figure(self._run, title, modes_of(rows), len(problems), height)
@@ -199,7 +201,9 @@ class Plots:
                 bars = panel.bar(
                     x, own["median_us"], 0.95 * width, color=self._styles[name]["color"]
                 )
-                panel.bar_label(bars, [number(us) for us in own["median_us"]], fontsize=8)
+                times, upright = [number(us) for us in own["median_us"]], 90 * (width < 0.2)
+                panel.bar_label(bars, times, fontsize=8, padding=2, rotation=upright)
+            panel.margins(y=0.12)
             panel.set_xticks(range(len(modes)), modes)
             panel.grid(axis="x", visible=False)
             panel.set_ylabel("µs", fontsize=9)

@@ -40,15 +40,17 @@ def roofs_frame(records: Iterable[Record]) -> pd.DataFrame:
 def rows_frame(
     entries: Iterable[Entry], roofs: Mapping[str, float], cache_bytes: int
 ) -> pd.DataFrame:
-    """Where sweeps overlap, the later row stands."""
-    rows = {}
+    """Where sweeps overlap, the later row stands, in its own sweep's place."""
+    rows: dict[tuple[str, ...], dict[str, Any]] = {}
     for entry in entries:
         for variant in entry.variants:
             for mode in entry.modes:
                 row = _row(entry, variant, mode)
                 if row["status"] == "ok":
                     row |= _against_roofs(row, entry.sweep["unit"], roofs, cache_bytes)
-                rows[entry.problem, entry.text, variant, mode] = row
+                key = entry.problem, entry.text, variant, mode
+                rows.pop(key, None)
+                rows[key] = row
     frame = pd.DataFrame(list(rows.values()), columns=[*KEY, *TEXTS, *FLAGS, *NUMBERS])
     for name in (*KEY, *TEXTS):  # Even with no rows: Arrow's strings do not add to objects.
         frame[name] = frame[name].astype(object).where(frame[name].notna(), "").astype(str)

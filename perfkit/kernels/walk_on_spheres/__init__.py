@@ -58,7 +58,7 @@ RUNGS: dict[str, tuple[Callable[[], Kernel], int, str]] = {
     "fold": (
         partial(schedules.lane_per_walk, False),
         1,
-        "Always `cap` steps, with ended walks masked.",
+        "Always steps up to the cap, with ended walks masked.",
     ),
     "while_loop": (
         partial(schedules.lane_per_walk, True),
