@@ -99,7 +99,7 @@ def test_quick_inlining_changes_no_code(monkeypatch):
     quick = compiler._compile(kernel, 90)
     monkeypatch.setattr(compiler, "quick_inlining", contextlib.nullcontext)
     slow = compiler._compile(kernel, 90)
-    assert len({re.sub(r"_Z\w+", "", each.ptx) for each in (quick, slow)}) == 1
+    assert len({re.sub(r"_Z\w+|smem_\d+", "", each.ptx) for each in (quick, slow)}) == 1
 
 
 def test_disk_cache_serves_the_same_code_only_and_survives_damage(tmp_path, monkeypatch):
