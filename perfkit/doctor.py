@@ -1,7 +1,9 @@
 """`perfkit doctor`: what is installed, what the card is, and which recordings are stale."""
 
 import importlib.util
+import os
 import platform
+from concurrent.futures import ThreadPoolExecutor
 
 from perfkit.errors import describe
 from perfkit.harness.recorder import installed
@@ -27,16 +29,22 @@ def doctor() -> int:
         _line("CUDA", f"BROKEN: {describe(error)}")
         fine = False
     root = recordings.project_root()
-    for notebook in notebooks.find(root, []):
-        held = recordings.find(root, notebook.name)
-        if not held:
-            _line("recording", f"{notebook.name}: none yet")
-        for card, path in held.items():
-            reasons = staleness.reasons(notebook, path)
-            _line("recording", f"{card}/{notebook.name}: {'STALE' if reasons else 'current'}")
-            for reason in reasons:
-                _line("", f"  {reason}")
-            fine &= not reasons
+    held = [(each, recordings.find(root, each.name)) for each in notebooks.find(root, [])]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # Each check is a process.
+        checks = {
+            path: pool.submit(staleness.reasons, notebook, path)
+            for notebook, paths in held
+            for path in paths.values()
+        }
+        for notebook, paths in held:
+            if not paths:
+                _line("recording", f"{notebook.name}: none yet")
+            for card, path in paths.items():
+                reasons = checks[path].result()
+                _line("recording", f"{card}/{notebook.name}: {'STALE' if reasons else 'current'}")
+                for reason in reasons:
+                    _line("", f"  {reason}")
+                fine &= not reasons
     if not fine:
         print(
             "\n`make stale` on a GPU records what is stale; `make lint` installs what is missing."
