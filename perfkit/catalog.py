@@ -11,13 +11,14 @@ from perfkit.harness.variant import Variant
 FAMILIES = {
     **dict.fromkeys(["gemv_q4_k", "gemv_q5_k", "gemv_q6_k", "gemv_q8_0"], "quant_gemv"),
     **dict.fromkeys(["gemv_q8", "gemv_q4"], "group_gemv"),
+    **dict.fromkeys(["moe_group", "moe_combine", "moe_layer"], "moe"),
 }
 NAMES = (
     *("scale", "rms_norm", "silu_gate", "gelu_gate", "softmax", "row_sum", "row_max"),
     *("unary", "glu", "norm", "binary", "norm_mul", "decode_step", "walk_on_spheres"),
-    *("quantize_q8", "gemm_i8_dequant", *FAMILIES),
+    *("quantize_q8", "gemm_i8_dequant", "all_reduce", *FAMILIES),
 )
-PEERS = ("pytorch", "products", "decode")
+PEERS = ("pytorch", "products", "decode", "moe")
 
 
 def builtin(name: str, variants: Iterable[str] | None = None) -> tuple[Problem, dict[str, Variant]]:

@@ -5,7 +5,7 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,13 +66,15 @@ def host_bytes(address: int, nbytes: int) -> np.ndarray:
 
 class Device(ABC):
     card: Card
+    # Whether every rank's kernels can reach every other's memory.
+    peer_access = True
 
     @abstractmethod
     def free_bytes(self) -> int: ...
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Memory:
-        """Memory aligned to 256 bytes, which lives as long as the result."""
+    def allocate(self, nbytes: int, rank: int = 0) -> Memory:
+        """Memory on that rank's card, aligned to 256 bytes, which lives as long as the result."""
 
     @abstractmethod
     def upload(self, data: np.ndarray) -> Memory: ...
@@ -110,6 +112,10 @@ class Device(ABC):
 
     @abstractmethod
     def roofs(self) -> list[Roof]: ...
+
+    def active(self) -> AbstractContextManager[Any]:
+        """Sends this thread's launches and allocations here."""
+        return nullcontext()
 
     @contextmanager
     def forked(self, ranks: int) -> Iterator[None]:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from perfkit import cores
 from perfkit.device.inlining import quick_inlining
 from perfkit.fingerprint import fingerprint, of_modules
 
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 
 # Starting workers takes about as long as compiling this many kernels. Once started, they stay.
 WORTH_WORKERS = 4
-MOST_WORKERS = 16
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def compile_kernels(kernels: Iterable["Kernel"], arch: int, progress: bool = Fal
                 kernel.artifacts[arch] = artifact
             else:
                 missing.append((kernel, path))
-    workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    workers = cores.count()
     if workers > 1 and len(missing) >= WORTH_WORKERS:
         from joblib import Parallel, delayed
 

@@ -60,7 +60,7 @@ class Cpu(Device):
     def free_bytes(self) -> int:
         return host_free_bytes()
 
-    def allocate(self, nbytes: int) -> Memory:
+    def allocate(self, nbytes: int, rank: int = 0) -> Memory:
         store = np.empty(nbytes + ALIGNMENT, np.uint8)
         return Memory(store.ctypes.data + -store.ctypes.data % ALIGNMENT, nbytes, store)
 

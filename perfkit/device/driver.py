@@ -1,9 +1,12 @@
 """The CUDA driver: finding the card, checking calls, contexts, streams and memory."""
 
+import contextlib
 import functools
+import itertools
 import sys
 import threading
 import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,8 @@ from perfkit.device.views import SIMULATED, is_tensor
 from perfkit.errors import DeviceError, UsageError
 
 SUCCESS = cu.CUresult.CUDA_SUCCESS
+# The handles up to this one all name a default stream.
+LAST_DEFAULT_STREAM = 2
 _first: list[Any] = []
 _first_lock = threading.Lock()
 
@@ -55,6 +60,45 @@ def context() -> int:
         current = _first[0]
         check(cu.cuCtxSetCurrent(current))
     return int(current)
+
+
+@functools.cache
+def context_of_card(ordinal: int) -> int:
+    if reason := why_no_gpu():
+        raise DeviceError(reason)
+    if not 0 <= ordinal < (count := check(cu.cuDeviceGetCount())):
+        raise UsageError(f"There is no card {ordinal}: the driver sees {count}, counted from 0.")
+    return int(check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(ordinal)))))
+
+
+def context_of_stream(stream: int) -> int:
+    return int(check(cu.cuStreamGetCtx(stream)))
+
+
+@contextlib.contextmanager
+def inside(other: int) -> Iterator[None]:
+    """Makes another context this thread's own for a while."""
+    check(cu.cuCtxPushCurrent(cu.CUcontext(other)))
+    try:
+        yield
+    finally:
+        cu.cuCtxPopCurrent()
+
+
+def enable_peer_access(contexts: Sequence[int]) -> bool:
+    """Lets kernels in each of these contexts reach the others' memory, if the cards can."""
+    devices = {}
+    for each in contexts:
+        with inside(each):
+            devices[each] = _device()
+    for own, other in itertools.permutations(devices, 2):
+        if not check(cu.cuDeviceCanAccessPeer(devices[own], devices[other])):
+            return False
+        with inside(own):
+            answer = cu.cuCtxEnablePeerAccess(cu.CUcontext(other), 0)
+        if answer[0] != cu.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
+            check(answer)
+    return True
 
 
 def _device() -> Any:
@@ -101,6 +145,31 @@ def new_stream() -> int:
     return int(check(cu.cuStreamCreate(0)))
 
 
+class Marker:
+    """A place in a stream that other streams, of any card, can wait for."""
+
+    def __init__(self, stream: int) -> None:
+        self.stream = stream
+        with inside(context_of_stream(stream)):
+            self.event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+        weakref.finalize(self, cu.cuEventDestroy, self.event).atexit = False
+
+    def place(self) -> None:
+        check(cu.cuEventRecord(self.event, self.stream))
+
+    def hold_back(self, other: int) -> None:
+        check(cu.cuStreamWaitEvent(other, self.event, 0))
+
+
+def wait_for(stream: int) -> None:
+    check(cu.cuStreamSynchronize(stream))
+
+
+def is_capturing(stream: int) -> bool:
+    status = check(cu.cuStreamIsCapturing(stream))
+    return bool(status != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+
 def stream_handle(stream: Any, array: Any = None) -> int:
     """The handle of any library's stream. None means the current stream of `array`'s library."""
     if stream is None and is_tensor(array):
@@ -128,9 +197,22 @@ def allocate(nbytes: int) -> Memory:
     return memory
 
 
-def _free(address: int) -> None:
+def allocate_pinned(nbytes: int) -> Memory:
+    """Host memory that every card can copy to and from without the host's help."""
+    context()
+    memory = Memory(int(check(cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_PORTABLE))), nbytes)
+    weakref.finalize(memory, _free, memory.address, cu.cuMemFreeHost).atexit = False
+    return memory
+
+
+def queue_copy(target: int, source: int, nbytes: int, stream: int) -> None:
+    """Between any two of the cards' memories and pinned memory."""
+    check(cu.cuMemcpyAsync(target, source, nbytes, stream))
+
+
+def _free(address: int, free: Any = cu.cuMemFree) -> None:
     context()  # The collector may run on a thread that has never used the card.
-    cu.cuMemFree(address)  # Unchecked: after a fault in a kernel, every call fails.
+    free(address)  # Unchecked: after a fault in a kernel, every call fails.
 
 
 def write(address: int, data: np.ndarray, stream: int = 0) -> None:
@@ -138,6 +220,13 @@ def write(address: int, data: np.ndarray, stream: int = 0) -> None:
     context()
     check(cu.cuMemcpyHtoDAsync(address, data.ctypes.data, data.nbytes, stream))
     check(cu.cuStreamSynchronize(stream))
+
+
+def read_when_idle(address: int, nbytes: int) -> np.ndarray:
+    """`read`, after all work of this thread's card, on whichever stream."""
+    context()
+    check(cu.cuCtxSynchronize())
+    return read(address, nbytes)
 
 
 def read(address: int, nbytes: int, stream: int = 0) -> np.ndarray:

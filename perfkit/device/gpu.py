@@ -47,10 +47,10 @@ def _job_runner(compare: bool, grid: tuple[int, int], table: int, stream: int) -
 
 class Gpu(Device):
     def __init__(self) -> None:
-        self.card = driver.card()
+        self.card, self.contexts = driver.card(), [driver.context()]
         self.load([*service.kernels(self.card.arch), *tensor_roof.kernels(self.card.arch)])
         self.stream = driver.new_stream()
-        self._ranks = [self.stream]
+        self._ranks = [driver.Marker(self.stream)]
         self._wrapped: dict[tuple[str, int], Any] = {}
         self._start, self._end = check(cu.cuEventCreate(0)), check(cu.cuEventCreate(0))
         self._order = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
@@ -74,7 +74,7 @@ class Gpu(Device):
     def free_bytes(self) -> int:
         return driver.free_bytes()
 
-    def allocate(self, nbytes: int) -> Memory:
+    def allocate(self, nbytes: int, rank: int = 0) -> Memory:
         try:
             memory = driver.allocate(nbytes)
         except MemoryError:
@@ -150,28 +150,35 @@ class Gpu(Device):
     def wrap(self, view: View, name: str) -> Any:
         return library(name).wrap(view)
 
+    def active(self) -> AbstractContextManager[Any]:
+        return driver.inside(self.contexts[0])
+
+    def _context_of(self, rank: int) -> int:
+        return self.contexts[rank % len(self.contexts)]
+
     def streams(self, count: int, name: str) -> list[Any]:
-        while len(self._ranks) < count:
-            self._ranks.append(driver.new_stream())
-        for handle in self._ranks[:count]:
+        for rank in range(len(self._ranks), count):
+            with driver.inside(self._context_of(rank)):
+                self._ranks.append(driver.Marker(driver.new_stream()))
+        handles = [rank.stream for rank in self._ranks[:count]]
+        for handle in handles:
             if (name, handle) not in self._wrapped:
                 self._wrapped[name, handle] = library(name).stream(handle)
-        return [self._wrapped[name, handle] for handle in self._ranks[:count]]
+        return [self._wrapped[name, handle] for handle in handles]
 
     def using(self, name: str) -> AbstractContextManager[Any]:
         return library(name).using(self.streams(1, name)[0])
 
     @contextlib.contextmanager
     def forked(self, ranks: int) -> Iterator[None]:
-        def follow(follower: int, leader: int) -> None:
-            check(cu.cuEventRecord(self._order, leader))
-            check(cu.cuStreamWaitEvent(follower, self._order, 0))
-
-        for other in self._ranks[1:ranks]:
-            follow(other, self.stream)
+        first, *others = self._ranks[:ranks]
+        for other in others:
+            first.place()
+            first.hold_back(other.stream)
         yield
-        for other in self._ranks[1:ranks]:
-            follow(self.stream, other)
+        for other in others:
+            other.place()
+            other.hold_back(self.stream)
 
     def synchronize(self) -> None:
         check(cu.cuCtxSynchronize())

@@ -42,8 +42,9 @@ def measure(gpu: "Gpu") -> list[Roof]:
         "l2": [*streaming(False, cached), *streaming(True, cached)],
         "fp32": [(2 * fmas, arithmetic)],
     }
-    if loops := tensor_roof.launches(gpu.card, memory):
-        candidates["int8"] = loops
+    for unit in tensor_roof.UNITS:
+        if loops := tensor_roof.launches(gpu.card, memory, unit):
+            candidates[unit] = loops
     roofs = []
     for name, launches in candidates.items():
         tried = [Roof(name, n, _in_graph(gpu, each.bind(gpu.stream), 2)) for n, each in launches]

@@ -31,6 +31,13 @@ class Launch:
         ]
         return lambda: simulator.launch(self.kernel, self.grid, values)
 
+    def bind_on_any_card(self, stream: int) -> Work:
+        """`bind`, for a stream that may belong to another card than this thread's."""
+        if SIMULATED or (context := driver.context_of_stream(stream)) == driver.context():
+            return self.bind(stream)
+        with driver.inside(context):
+            return driver.inside(context)(self.bind(stream))
+
     def cells(self) -> list[int]:
         """Each argument as 64 bits. Arrays and boxes give their address."""
         return [

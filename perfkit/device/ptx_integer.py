@@ -119,6 +119,11 @@ def as_float(word: int) -> float:
     return _as("f4", word)[0]
 
 
+@instruction("mov.b32 $0, $1;", "r", "f", pure=True)
+def as_word(x: float) -> int:
+    return f32(x).view(i32)
+
+
 @instruction(
     "{.reg .b32 v; mov.b32 v, $1; and.b32 v, v, 0x7f800000; redux.sync.max.u32 v, v, -1;"
     " mov.b32 $0, v;}",
@@ -168,6 +173,30 @@ def count_off(counter: Any, index: int, last: int) -> int:
 def shuffle_xor(word: int, mask: int) -> int:
     lane, words = simulator.exchange(word)
     return words[lane ^ mask]
+
+
+@instruction("shfl.sync.up.b32 $0, $1, $2, 0, -1;", "r", "rr")
+def shuffle_up(word: int, by: int) -> int:
+    """The word of the lane `by` below ours, or our own where there is none."""
+    lane, words = simulator.exchange(word)
+    return words[lane - by if lane >= by else lane]
+
+
+@instruction(
+    "{.reg .b32 same, m; match.any.sync.b32 same, $1, -1; mov.u32 m, %lanemask_lt;"
+    " and.b32 m, m, same; popc.b32 $0, m;}",
+    "r",
+    "r",
+)
+def equals_below(word: int) -> int:
+    """How many of the warp's lower lanes hold the same word."""
+    lane, words = simulator.exchange(word)
+    return i32(words[:lane].count(word))
+
+
+@instruction("st.global.v4.b32 [$0], {$1, $2, $3, $4};", "", "prrrr")
+def store4(words: Any, index: int, a: int, b: int, c: int, d: int) -> None:
+    words.run(index, 4)[:] = a, b, c, d
 
 
 def _mma(kind: str) -> Any:

@@ -1,4 +1,4 @@
-"""The int8 tensor cores of sm_90 alone: four warps multiply boxes that lie in shared memory."""
+"""The tensor cores of sm_90 alone: four warps multiply boxes that lie in shared memory."""
 
 import functools
 import threading
@@ -9,10 +9,16 @@ import numpy as np
 from perfkit.device import ptx_shared, simulator
 from perfkit.device.inline import device_function, instruction
 from perfkit.device.ptx import i64
+from perfkit.device.views import BFLOAT16
 
 THREADS, ROWS, DEPTH = 128, 64, 32
 # Rows of 128 swizzled bytes, with 1024 bytes from one group of eight to the next.
 LAYOUT = 1 << 62 | 64 << 32 | 1 << 16
+# The instruction's depth and types, its last operands, the sums' letter, and the operands' type.
+UNITS: dict[str, tuple[str, str, str, Any]] = {
+    "int8": ("k32.s32.s8.s8", "", "r", np.int8),
+    "bf16": ("k16.f32.bf16.bf16", ", 1, 1, 0, 0", "f", BFLOAT16),
+}
 
 
 @device_function
@@ -22,15 +28,15 @@ def operand(address: int) -> int:
 
 
 @functools.cache
-def multiply_add(cols: int) -> Any:
-    count = cols // 2
+def multiply_add(cols: int, unit: str = "int8") -> Any:
+    count, (kind, more, letter, dtype) = cols // 2, UNITS[unit]
     sums = ", ".join(f"${at}" for at in range(count))
 
     @instruction(
         "{.reg .pred p; setp.eq.b32 p, 0, 0;"
-        f" wgmma.mma_async.sync.aligned.m64n{cols}k32.s32.s8.s8"
-        f" {{{sums}}}, ${count}, ${count + 1}, p;}}",
-        "r" * count,
+        f" wgmma.mma_async.sync.aligned.m64n{cols}{kind}"
+        f" {{{sums}}}, ${count}, ${count + 1}, p{more};}}",
+        letter * count,
         "ll",
         updates=True,
     )
@@ -44,8 +50,8 @@ def multiply_add(cols: int) -> Any:
 
         def rows(described: int, which: np.ndarray) -> np.ndarray:
             places = (int(described) & 0x3FFF) * 16 + 128 * which[..., None] + np.arange(DEPTH)
-            memory = simulator.shared().dynamic().view(np.int8)
-            return memory[ptx_shared.swizzled(places)].astype(np.int32)
+            memory = simulator.shared().dynamic()
+            return memory[ptx_shared.swizzled(places)].view(dtype).astype(sums.dtype)
 
         ours = rows(a, 16 * warp + lane // 4 + np.array([0, 8]))
         theirs = rows(b, np.arange(0, cols, 8)[:, None] + 2 * (lane % 4) + np.arange(2))
@@ -68,8 +74,8 @@ def end() -> None:
 
 
 @functools.cache
-def finish(cols: int) -> Any:
-    @instruction("wgmma.wait_group.sync.aligned 0;", "r" * (cols // 2), updates=True)
+def finish(cols: int, unit: str = "int8") -> Any:
+    @instruction("wgmma.wait_group.sync.aligned 0;", UNITS[unit][2] * (cols // 2), updates=True)
     def wait(sums: Any, first: int) -> None:
         """Waits for all products. It names the sums, so that no read of them moves ahead of it."""
 

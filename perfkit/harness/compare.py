@@ -40,6 +40,7 @@ def compare(
     rounds: int = ROUNDS,
     seed: int = 0,
     device: str = "gpu",
+    devices: Iterable[int] | None = None,
     isolate: bool = False,
     timeout: float = TIMEOUT_S,
     save: str | os.PathLike[str] | None = None,
@@ -51,13 +52,14 @@ def compare(
     modes: any of "solo", "batched", "warm" and "cold"; by default "cold", and "solo" on the CPU.
     warmup: seconds of untimed launches for each variant and mode.
     rounds: samples of each variant and mode.
+    devices: the card of each of the problem's ranks. By default, they share the current one.
     isolate: tries each variant first in a child process, for at most `timeout` seconds.
     save: a run file, which is replaced only when the run is complete.
     """
-    options = Options(device, modes, warmup, rounds, seed, isolate, timeout, progress)
+    options = Options(device, modes, warmup, rounds, seed, isolate, timeout, progress, devices)
     sweep = Sweep.checked(problem, variants, shapes, options)
     with ONE_AT_A_TIME:
-        found = find_device(device)
+        found = find_device(device, options.devices)
         journal = open_journal(save)
         recorder = Recorder(None if isinstance(found, str) else found, {}, journal)
         try:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from perfkit import cores
 from perfkit.device.views import is_float
 from perfkit.errors import describe
 from perfkit.harness import calls
@@ -12,7 +13,6 @@ from perfkit.harness.case import Case
 from perfkit.harness.layout import bits, index_text, sentinel
 from perfkit.harness.tolerance import Tolerance
 
-CHUNK = 1 << 16
 Outputs = Mapping[str, np.ndarray]
 
 
@@ -107,22 +107,22 @@ def _compare(
     exact = not is_float(got.dtype) and (tolerance is None or tolerance == Tolerance())
     allowed = np.zeros(got.size) if exact else case.allowed(name, tolerance, conditioned).ravel()
     wrong = np.zeros(got.size, bool)
-    worst = largest = 0.0
-    with np.errstate(all="ignore"):
-        for at in range(0, got.size, CHUNK):
-            part = slice(at, at + CHUNK)
-            error = np.abs(got[part].astype(np.float64) - want[part])
-            # "Not within" rather than "beyond", so that NaN is wrong.
-            beyond = got[part] != want[part] if exact else ~(error <= allowed[part])
-            if beyond.any() and is_float(got.dtype):
-                # No value of this type is nearer than the rounded truth, be that inf or NaN.
-                nearest = want[part].astype(got.dtype)
-                same = (got[part] == nearest) | (np.isnan(got[part]) & np.isnan(nearest))
-                error[same], beyond[same] = 0, False
-            wrong[part] = beyond
-            error[np.isnan(error)] = np.inf
-            worst = max(worst, float(np.fmax.reduce(error / allowed[part], initial=0)))
-            largest = max(largest, float(error.max()))
+
+    @np.errstate(all="ignore")
+    def worst_of(part: slice) -> tuple[float, float]:
+        error = np.abs(got[part].astype(np.float64) - want[part])
+        # "Not within" rather than "beyond", so that NaN is wrong.
+        beyond = got[part] != want[part] if exact else ~(error <= allowed[part])
+        if is_float(got.dtype) and beyond.any():
+            # No value of this type is nearer than the rounded truth, be that inf or NaN.
+            nearest = want[part].astype(got.dtype)
+            same = (got[part] == nearest) | (np.isnan(got[part]) & np.isnan(nearest))
+            error, beyond = np.where(same, 0, error), beyond & ~same
+        wrong[part] = beyond
+        error[np.isnan(error)] = np.inf
+        return np.fmax.reduce(error / allowed[part], initial=0), error.max()
+
+    worst, largest = np.max([(0, 0), *cores.in_pieces(worst_of, got.size)], axis=0).tolist()
     if not wrong.any():
         return None, worst, largest
     at = int(wrong.argmax())

@@ -25,6 +25,7 @@ class Options:
     isolate: bool = False
     timeout: float = TIMEOUT_S
     progress: bool = True
+    devices: Any = None
 
     def __post_init__(self) -> None:
         if self.device not in ("gpu", "cpu"):
@@ -40,6 +41,15 @@ class Options:
             require(usable, f"{name} must be a number of seconds, not {value!r}.")
         require(self.timeout > 0, "timeout must be more than 0 seconds.")
         object.__setattr__(self, "modes", self._checked_modes())
+        object.__setattr__(self, "devices", self._checked_devices())
+
+    def _checked_devices(self) -> tuple[int, ...]:
+        if self.devices is None:
+            return ()
+        cards = list(self.devices) if isinstance(self.devices, Iterable) else [self.devices]
+        usable = all(isinstance(card, numbers.Integral) and int(card) >= 0 for card in cards)
+        require(usable, f"devices must be cards' numbers, such as [0, 1], not {self.devices!r}.")
+        return tuple(map(int, cards))
 
     def _checked_modes(self) -> tuple[str, ...]:
         asked = "cold" if self.modes is None else self.modes

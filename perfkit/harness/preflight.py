@@ -18,13 +18,15 @@ from perfkit.runs.records import shape_text
 DEVICE_FACTOR = 5
 HOST_FACTOR = 8
 # Inputs up to this size are kept for the sweep, rather than drawn again.
-KEPT_BYTES = 1 << 30
+KEPT_BYTES = 2 << 30
+DEVICE_FACTS = ("card", "peer_access")
 
 
 def why_skipped(variant: Variant, keys: Shape, device: Device) -> str | None:
     if (reason := device.why_not(variant.library)) or variant.supports is None:
         return reason
-    answer = calls.call(variant.supports, variant.part("supports"), keys, {"card": device.card})
+    facts = {name: getattr(device, name) for name in DEVICE_FACTS}
+    answer = calls.call(variant.supports, variant.part("supports"), keys, facts)
     if isinstance(answer, str):
         return answer or None
     return None if answer is None or answer else "it does not support this shape or card"
@@ -83,7 +85,7 @@ def _check_functions(case: Case, variants: Sequence[Variant]) -> None:
             calls.taken(fn, problem.part(part), [*case.inputs, *case.outputs], [*case.keys, *extra])
     for variant in variants:
         if variant.supports:
-            calls.taken(variant.supports, variant.part("supports"), case.keys, ["card"])
+            calls.taken(variant.supports, variant.part("supports"), case.keys, DEVICE_FACTS)
         if variant.bytes:
             case.cost(variant.bytes, variant.part("bytes"))
         if variant.prepare:

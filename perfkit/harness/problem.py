@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from perfkit.harness.tolerance import Tolerance, as_tolerance
 
 Shape = dict[str, Any]
 # The compute roofs that are measured. With "none", only the memory roofs apply.
-UNITS = ("fp32", "int8", "none")
+UNITS = ("fp32", "bf16", "int8", "none")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class Problem:
     observe(**inputs, **outputs): a dict of small figures, recorded with each variant's gate.
     identical: all variants must give the same bits.
     ranks: how many streams a variant that names `streams` gets.
-    unit: the measured compute roof that applies: "fp32", "int8" (tensor cores) or "none".
+    homes: the rank of each array that is not rank 0's. With `devices`, it lies on that one's card.
+    unit: the measured compute roof that applies: "fp32", "bf16", "int8" or "none".
     """
 
     name: str
@@ -62,6 +63,7 @@ class Problem:
     observe: Callable[..., Mapping[str, Any]] | None = None
     identical: bool = False
     ranks: int = 1
+    homes: Mapping[str, int] = field(default_factory=dict)
     unit: str = "fp32"
 
     def __post_init__(self) -> None:
@@ -75,6 +77,10 @@ class Problem:
             bool(checkable), f"Problem {self.name!r} needs a reference, or a check and outputs."
         )
         require(isinstance(self.ranks, int) and self.ranks > 0, "ranks must be 1 or more.")
+        housed = isinstance(self.homes, Mapping) and all(
+            rank in range(self.ranks) for rank in self.homes.values()
+        )
+        require(housed, f"homes must be a dict of arrays' names to ranks under {self.ranks}.")
         names = (self.inplace,) if isinstance(self.inplace, str) else self.inplace or ()
         require(np.iterable(names), f"inplace must name inputs, such as ['x'], not {names!r}.")
         if self.unit not in UNITS:

@@ -93,7 +93,9 @@ def _card(device: Device) -> dict[str, Any]:
     if device.card.kind == "gpu":
         from perfkit.device import driver, monitor
 
-        if version := monitor.driver_version(driver.bus_id()):
+        with device.active():
+            version = monitor.driver_version(driver.bus_id())
+        if version:
             card["driver"] = f"{version} ({card['driver']})"
     return card
 
@@ -105,8 +107,10 @@ def _commit() -> str | None:
         done = subprocess.run(["git", *arguments], capture_output=True, timeout=10, check=True)
         return done.stdout.decode(errors="replace").strip()
 
+    if given := os.environ.get("PERFKIT_COMMIT"):
+        return given
     try:
         changed = git("status", "--porcelain", "-uno", "--", ":/", ":/!data", ":/!reports")
         return git("rev-parse", "--short=12", "HEAD") + ("-dirty" if changed else "")
     except (OSError, subprocess.SubprocessError):
-        return os.environ.get("PERFKIT_COMMIT")  # For a copy that was made without `.git`.
+        return None

@@ -20,7 +20,7 @@ def replay(
     problem, names = declared["problem"], [variant["name"] for variant in declared["variants"]]
     candidates: dict[str, list[Entry]] = {}
     for entry in recording._entries:
-        if entry.problem == problem and entry.seed == declared["seed"]:
+        if all(entry.sweep.get(key) == declared.get(key) for key in ("problem", "seed", "cards")):
             candidates.setdefault(entry.text, []).append(entry)
     # Samples pair up only within one entry, so each shape takes the one that holds the most.
     chosen = {

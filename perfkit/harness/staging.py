@@ -28,6 +28,7 @@ class Operand:
     layout: Layout
     image: Memory
     key: Hashable
+    rank: int
 
 
 class Buffers:
@@ -46,7 +47,7 @@ class Buffers:
         key, size = operand.key, operand.layout.size
         if key not in self.slabs:
             shift = self.shuffler.randrange(0, LARGEST_SHIFT, 1024) if self.shuffler else 0
-            self.slabs[key] = self.device.allocate(shift + self.copies * size)
+            self.slabs[key] = self.device.allocate(shift + self.copies * size, operand.rank)
             self.starts[key] = self.slabs[key].address + shift
         return self.starts[key] + copy * size
 
@@ -74,9 +75,9 @@ class Staged:
         if (owner, name) not in self._operands:
             kind, layout, values = self._contents(name, value)
             image = layout.image(values, INPUT_GUARD if kind == "input" else OUTPUT_GUARD)
-            key = owner, name, layout.size
+            key, rank = (owner, name, layout.size), self.case.problem.homes.get(name, 0)
             self._operands[owner, name] = Operand(
-                name, kind, layout, self.device.upload(image), key
+                name, kind, layout, self.device.upload(image), key, rank
             )
         return self._operands[owner, name]
 

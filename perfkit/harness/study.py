@@ -51,7 +51,7 @@ class Study:
 
     With no GPU it replays `data/<gpu>/<name>.jsonl`, or, with `fallback="cpu"`, measures on the
     CPU. `device` says whose rows it gives, "gpu" or "cpu"; `live` says whether it measures.
-    `gpu` picks among several cards' recordings.
+    `gpu` picks among several cards' recordings. `devices` is as for `compare`.
     """
 
     def __init__(
@@ -64,13 +64,15 @@ class Study:
         seed: int = 0,
         fallback: str = "recording",
         gpu: str | None = None,
+        devices: Iterable[int] | None = None,
     ) -> None:
         require(isinstance(name, str) and bool(name), "A study's name must be text.")
         if fallback not in ("recording", "cpu"):
             raise unknown("fallback", fallback, ("recording", "cpu"))
         self.name, self._orders = name, Orders.from_environment()
-        self._options = Options("gpu", modes, warmup, rounds, seed)
-        found = "replaying" if self._orders.replay_from else find_device("gpu")
+        self._options = Options("gpu", modes, warmup, rounds, seed, devices=devices)
+        cards = self._options.devices
+        found = "replaying" if self._orders.replay_from else find_device("gpu", cards)
         if isinstance(found, str) and fallback == "cpu" and not self._orders.replay_from:
             found = find_device("cpu")
         self._measuring: Device | None = None if isinstance(found, str) else found

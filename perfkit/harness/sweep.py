@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
@@ -39,7 +40,7 @@ METHOD = (
     ),
     *(f"perfkit.harness.{name}" for name in ("sampler", "staging", "timing", "tolerance")),
     *(f"perfkit.device.{name}" for name in ("base", "gpu", "gpu_roofs", "graphs", "launch")),
-    *(f"perfkit.device.{name}" for name in ("service", "tensor_roof")),
+    *(f"perfkit.device.{name}" for name in ("cards", "service", "tensor_roof")),
 )
 LOST = (
     "a fault in a kernel left the GPU unusable for this process. "
@@ -47,7 +48,7 @@ LOST = (
 )
 
 
-def find_device(name: str) -> Device | str:
+def find_device(name: str, cards: Sequence[int] = ()) -> Device | str:
     """The device, or why there is none."""
     if name == "cpu":
         return cpu.current()
@@ -55,9 +56,10 @@ def find_device(name: str) -> Device | str:
 
     if reason := driver.why_no_gpu():
         return reason
+    from perfkit.device import cards as several
     from perfkit.device import gpu
 
-    return gpu.current()
+    return several.of(cards) if cards else gpu.current()
 
 
 @dataclass(frozen=True)
@@ -95,13 +97,20 @@ class Sweep:
             for variant in self.variants
         ]
         settings = {name: getattr(options, name) for name in ("modes", "warmup", "rounds", "seed")}
-        fields = {"problem": problem.name, "unit": problem.unit, "tolerance": default}
+        fields: Record = {"problem": problem.name, "unit": problem.unit, "tolerance": default}
+        if problem.ranks > 1:
+            cards = 1 if options.device == "cpu" else len(set(options.devices[: problem.ranks]))
+            fields |= {"ranks": problem.ranks, "cards": max(cards, 1)}
         return plain(
             {"record": "sweep", **fields, **settings, "shapes": self.shapes, "variants": variants}
         )
 
     def measure(self, device: Device | str, recorder: Recorder) -> None:
         """Raises DeviceError, once every row is accounted for, if a kernel ruins the context."""
+        with nullcontext() if isinstance(device, str) else device.active():
+            self._measure(device, recorder)
+
+    def _measure(self, device: Device | str, recorder: Recorder) -> None:
         declaration = self.declaration()
         present = None if isinstance(device, str) else device
         cases = preflight(self.problem, self.variants, self.shapes, self.options, present)
@@ -204,11 +213,12 @@ class Sweep:
             if fields.get("status") == "failed":
                 failures.append(plain(fields))
 
-        device = find_device(self.options.device)
+        device = find_device(self.options.device, self.options.devices)
         if isinstance(device, str):
             raise DeviceError(device)
         try:
-            self._measure_shape(device, shape, None, emit, ready)
+            with device.active():
+                self._measure_shape(device, shape, None, emit, ready)
         except DeviceError as error:
             failures.append({"reason": str(error)})
         return failures[0] if failures else None

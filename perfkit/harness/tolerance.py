@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 import ml_dtypes
 import numpy as np
 
+from perfkit import cores
 from perfkit.harness.calls import require
 
 # In units of eps. The first leaves room for fast intrinsics: exp(x) loses about |x| of them.
@@ -50,10 +51,14 @@ class Tolerance:
         return " + ".join(f"{value:g}{unit}" for unit, value in terms.items() if value) or "exact"
 
     def allowed(self, expected: np.ndarray) -> np.ndarray:
+        if self == Tolerance():
+            return np.zeros(expected.shape)
         size = sizes(expected)
-        return self.rtol * size + (
-            self.atol + self.rms * rms(size) + self.peak * size.max(initial=0)
-        )
+        shared = self.atol + (self.rms and self.rms * rms(size))
+        shared += self.peak and self.peak * size.max(initial=0)
+        size *= self.rtol
+        size += shared
+        return size
 
 
 def as_tolerance(value: "Tolerance | float | None") -> Tolerance | None:
@@ -72,7 +77,11 @@ def sizes(expected: np.ndarray) -> np.ndarray:
 
 def rms(size: np.ndarray) -> float:
     peak = size.max(initial=0)
-    return float(peak * np.sqrt(np.mean(np.square(size / peak)))) if peak else 0.0
+    if not peak:
+        return 0.0
+    flat = size.reshape(-1)
+    squares = cores.in_pieces(lambda part: np.square(flat[part] / peak).sum(), flat.size)
+    return float(peak * np.sqrt(sum(squares) / flat.size))
 
 
 def typical(size: np.ndarray) -> float:

@@ -46,7 +46,8 @@ class Variant:
     prepare(**inputs): untimed. Gives a dict of NumPy arrays, scalars and `Scratch` that join the
         inputs or replace them. Variants with the same `prepare` share its arrays.
     kernels(**shape): the perfkit kernels that it needs, so that they compile ahead.
-    supports(**shape): False or a reason where it cannot run. It gets `card` if it names that.
+    supports(**shape): False or a reason where it cannot run. It gets `card`, and whether the
+        ranks' cards have `peer_access`, if it names those.
     tolerance: its own, which every report shows.
     bytes(**shape, **inputs): what a probe moves.
     faulty: it is an example of a fault, so passing the gate is the error.

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 NO_ROWS = "No row was timed."
 PROBLEM_MARKERS = "osD^vPX*<>"
 ROOF_TITLES = {"dram_read": "DRAM read", "dram_copy": "DRAM copy", "l2": "L2", "fp32": "FP32"}
-ROOF_TITLES["int8"] = "int8 tensor cores"
+ROOF_TITLES |= {"int8": "int8 tensor cores", "bf16": "bfloat16 tensor cores"}
 Draw = Callable[[Axes, pd.DataFrame, np.ndarray, dict[str, Any], float], None]
 
 

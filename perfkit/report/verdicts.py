@@ -12,7 +12,7 @@ from perfkit.runs.records import HEADLINE_MODES
 if TYPE_CHECKING:
     from perfkit.runs.run import Run
 
-ROOFS = {"dram_read": "DRAM", "dram_copy": "DRAM", "l2": "cache", "fp32": "FP32", "int8": "int8"}
+ROOFS = {"dram_read": "DRAM", "dram_copy": "DRAM", "l2": "cache", "fp32": "FP32"}
 
 
 def listed(items: list[str], most: int = 4) -> str:

@@ -68,6 +68,11 @@ class Entry:
             self.samples[key].blocks.setdefault(record["block"], []).append(us)
 
     @property
+    def emulated(self) -> bool:
+        """Whether ranks had to share a card."""
+        return bool(self.sweep.get("cards", 1) < self.sweep.get("ranks", 1))
+
+    @property
     def modes(self) -> list[str]:
         timed = {mode for _, mode, _ in self.samples}
         return [mode for mode in MODES if mode in timed or mode in self.sweep["modes"]]

@@ -13,7 +13,7 @@ from perfkit.runs.records import HOST_MODES, Record
 
 KEY = ["problem", "shape", "variant", "mode"]
 TEXTS = ["role", "status", "reason", "verdict", "baseline", "clock", "roof", "tolerance"]
-FLAGS = ["pdl", "faulty", "headline", "above_roof", "stale"]
+FLAGS = ["pdl", "faulty", "headline", "above_roof", "stale", "emulated"]
 NUMBERS = [
     *("median_us", "ci_low_us", "ci_high_us", "min_us", "mean_us", "p95_us", "max_us"),
     *("bytes", "flops", "gb_s", "gflop_s", "floor_us", "roof_share"),
@@ -73,6 +73,7 @@ def _row(entry: Entry, variant: str, mode: str) -> dict[str, Any]:
         "status": status,
         "reason": reason,
         "baseline": entry.baseline,
+        "emulated": entry.emulated,
         "headline": mode == entry.headline_mode(variant),
         "tolerance": "guards only" if probe else declared["tolerance"] or entry.sweep["tolerance"],
         "bytes": entry.cost.get("bytes") if own_bytes is None else own_bytes,

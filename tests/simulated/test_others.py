@@ -45,13 +45,14 @@ def test_roof_kernels_do_the_work_that_they_are_credited_with():
 
 
 @pytest.mark.parametrize("loop", [tensor_roof.warp_loop, tensor_roof.group_loop])
-def test_each_step_of_a_tensor_loop_adds_products_of_varied_bits(loop, monkeypatch):
+@pytest.mark.parametrize("unit", tensor_roof.UNITS)
+def test_each_step_of_a_tensor_loop_adds_products_of_varied_bits(loop, unit, monkeypatch):
     monkeypatch.setattr(tensor_roof, "CHAINS", 1)
     monkeypatch.setattr(tensor_roof, "THREADS", 32 if loop is tensor_roof.warp_loop else 128)
-    out = np.zeros((2, tensor_roof.THREADS), "i4")
+    out = np.zeros((2, tensor_roof.THREADS), "f4")
     for steps, row in enumerate(out):
-        loop.__wrapped__().over(1, view_of(row), steps).bind()()
-    assert not out[0].any() and len(set(out[1].tolist())) > 24
+        loop.__wrapped__(unit).over(1, view_of(row), steps).bind()()
+    assert len(set(out[0].tolist())) == 1 and len(set(out[1].tolist())) > 24
 
 
 @pytest.mark.parametrize("released", [0, 1])

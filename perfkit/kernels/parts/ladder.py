@@ -1,5 +1,6 @@
 """Makes variants of an operation's rungs."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,9 +17,11 @@ def rung(fn: Any, blanks: Blanks, **settings: Any) -> Variant:
 
     Planning its launches on those tells which kernels it needs, and whether it can run at all.
     """
+    names = tuple(inspect.signature(fn).parameters)
 
     def kernels(**shape: Any) -> list[Kernel]:
-        return [launch.kernel for launch in fn.launches(**blanks(**shape))]
+        taken = {name: value for name, value in blanks(**shape).items() if name in names}
+        return [launch.kernel for launch in fn.launches(**taken)]
 
     def supports(card: Card, **shape: Any) -> str | None:
         if card.kind != "gpu":

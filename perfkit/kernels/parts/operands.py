@@ -36,6 +36,11 @@ def dense(shape: tuple[int, ...], dtype: Any = np.float32, /, **views: View) -> 
             raise UsageError(f"{name} must be contiguous.")
 
 
+def aligned(**views: View) -> None:
+    for name in (name for name, view in views.items() if view.address % 16):
+        raise UsageError(f"{name} must start at a multiple of 16 bytes.")
+
+
 def matrices(**views: View) -> tuple[int, int]:
     """The rows and columns that they share. Rows may lie apart, but each must be contiguous."""
     name, first = next(iter(views.items()))
@@ -59,8 +64,8 @@ def pitch(matrix: View) -> int:
 def width(*views: View) -> int:
     """4 if every row of these arrays can be taken 16 bytes at a time, and otherwise 1."""
 
-    def aligned(view: View) -> bool:
+    def whole(view: View) -> bool:
         row = view.size if len(view.shape) != 2 else view.shape[1] | pitch(view)
         return view.address % 16 == 0 and row % WIDE == 0
 
-    return WIDE if all(map(aligned, views)) else 1
+    return WIDE if all(map(whole, views)) else 1

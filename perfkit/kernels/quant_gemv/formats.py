@@ -1,13 +1,12 @@
 """GGUF's block layouts, on the host: random blocks, their fields, and aligned units of 256."""
 
 import functools
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
+from perfkit import cores
 from perfkit.errors import UsageError
 
 UNIT = 256
@@ -57,8 +56,7 @@ def in_slices(fn: Callable[[np.ndarray], np.ndarray], matrix: np.ndarray) -> np.
     """`fn` of a matrix, worked out on all cores, a multiple of 16 rows at a time."""
     rows = max(SLICE_BYTES // max(matrix[:16].nbytes, 1), 1) * 16
     slices = [matrix[at : at + rows] for at in range(0, len(matrix), rows)]
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
-        return np.concatenate(list(pool.map(fn, slices)))
+    return np.concatenate(cores.each(fn, slices))
 
 
 @functools.cache

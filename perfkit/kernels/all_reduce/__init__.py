@@ -1,0 +1,118 @@
+"""Each of two ranks holds n floats, and both end with the sum, in place.
+
+`protocols` has the kernels, `joins` the four ways to queue them, and `link` their use outside the
+harness. With `compute_us`, each rank first spins for that long, as if it ran a layer.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from perfkit.device import driver, service
+from perfkit.device.base import Card, Work
+from perfkit.device.kernel import Kernel
+from perfkit.device.launch import in_turn
+from perfkit.device.views import view_of
+from perfkit.errors import UsageError
+from perfkit.harness.layout import bits
+from perfkit.harness.problem import Problem
+from perfkit.harness.variant import Scratch, Variant
+from perfkit.kernels.all_reduce import protocols
+from perfkit.kernels.all_reduce.joins import METHODS, Pair, Rank
+from perfkit.kernels.all_reduce.link import NO_PEER_ACCESS, Link
+from perfkit.kernels.parts import operands
+
+__all__ = ["Link", "problem", "variants"]
+
+# Every join doubles the values, and the harness may run 128 before it restores them.
+SIZE = 2.0**-64
+LONGEST_COMPUTE_US = 100_000
+
+
+def inputs(rng: np.random.Generator, n: int, compute_us: float = 0) -> dict[str, np.ndarray]:
+    operands.counts(n=n)
+    if isinstance(compute_us, str) or not 0 <= compute_us <= LONGEST_COMPUTE_US:
+        raise UsageError(
+            f"compute_us must be from 0 to {LONGEST_COMPUTE_US:,}, not {compute_us!r}."
+        )
+    x0, x1 = (SIZE * rng.standard_normal(n, np.float32) for _ in range(2))
+    return {"x0": x0, "x1": x1, "errors0": np.zeros(1, np.int32), "errors1": np.zeros(1, np.int32)}
+
+
+def reference(x0: Any, x1: Any, errors0: Any, errors1: Any) -> dict[str, np.ndarray]:
+    return {"x0": x0 + x1, "x1": x0 + x1, "errors0": errors0, "errors1": errors1}
+
+
+def check(x0: Any, x1: Any, errors0: Any, errors1: Any, expected: Any) -> str | None:
+    """Rounding the float64 sum of two floats gives just what float32's own addition does."""
+    total = bits(expected["x0"].astype(np.float32))
+    for rank, errors in enumerate((errors0, errors1)):
+        if errors.any():
+            return f"rank {rank} gave up waiting for its peer"
+    for rank, x in enumerate((x0, x1)):
+        if (wrong := bits(x) != total).any():
+            return f"{wrong.sum():,} of rank {rank}'s sums differ, first at {wrong.argmax()}"
+    return None
+
+
+problem = Problem(
+    "all_reduce",
+    inputs,
+    reference,
+    flops=lambda n: 2 * n,
+    bytes=lambda n: 24 * n,  # Each rank reads its own array and its peer's, and writes its own.
+    inplace=["x0", "x1", "errors0", "errors1"],
+    check=check,
+    identical=True,
+    ranks=2,
+    homes={"x1": 1, "errors1": 1, "mail1": 1},
+)
+
+
+def prepare(n: int) -> dict[str, Scratch]:
+    return dict.fromkeys(["mail0", "mail1"], Scratch(protocols.mailbox_words(n), np.int32))
+
+
+def variant(method: str, *kernels: Kernel) -> Variant:
+    def bind(
+        x0: Any,
+        x1: Any,
+        mail0: Any,
+        mail1: Any,
+        errors0: Any,
+        errors1: Any,
+        streams: Any,
+        compute_us: float = 0,
+    ) -> Work:
+        zero, one = (
+            Rank(view_of(x), view_of(mail), view_of(errors), driver.stream_handle(stream))
+            for x, mail, errors, stream in (
+                (x0, mail0, errors0, streams[0]),
+                (x1, mail1, errors1, streams[1]),
+            )
+        )
+        spin = service.pause().over(1, int(1000 * compute_us))
+        compute = [spin.bind_on_any_card(rank.stream) for rank in (zero, one) if compute_us]
+        return in_turn(compute + METHODS[method](Pair((zero, one), driver.card().processors)))
+
+    @functools.wraps(bind)
+    def join(*args: Any, **kwargs: Any) -> None:
+        bind(*args, **kwargs)()
+
+    def supports(card: Card, peer_access: bool) -> str | None:
+        if card.kind != "gpu":
+            return "it needs a GPU"
+        return None if peer_access or method == "host_bounce" else NO_PEER_ACCESS
+
+    vars(join)["bind"] = bind
+    settings: Any = {"prepare": prepare, "kernels": lambda: kernels, "supports": supports}
+    return Variant(join, name=method, about=METHODS[method].__doc__ or "", **settings)
+
+
+variants = [
+    variant("host_bounce", protocols.add()),
+    variant("push_fold", protocols.staged(False), protocols.staged(True)),
+    variant("one_shot", protocols.one_shot()),
+    variant("low_latency", protocols.low_latency()),
+]

@@ -1,0 +1,100 @@
+"""The joins for a program of your own: a link owns the mailboxes and the error words."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from perfkit.device import driver
+from perfkit.device.base import Work
+from perfkit.device.launch import in_turn
+from perfkit.device.views import View, blank, view_of
+from perfkit.errors import DeviceError, UnsupportedError, UsageError
+from perfkit.kernels.all_reduce import joins, protocols
+from perfkit.kernels.all_reduce.joins import METHODS, Pair, Rank
+from perfkit.kernels.parts import operands
+
+NO_PEER_ACCESS = "the two cards cannot reach each other's memory, so only host_bounce can join them"
+
+
+class Link:
+    """Joins arrays of `n` floats between two streams, which may belong to two cards.
+
+    A rank waits `patience_s` for its peer, and then gives up.
+    """
+
+    def __init__(
+        self,
+        n: int,
+        streams: Sequence[Any],
+        method: str = "low_latency",
+        patience_s: float = joins.PATIENCE_S,
+    ) -> None:
+        operands.counts(n=n)
+        operands.choice("method", method, METHODS)
+        if not isinstance(patience_s, int | float) or not 0 < patience_s <= 3600:
+            raise UsageError(f"patience_s must be over 0 and at most 3600, not {patience_s!r}.")
+        handles = [driver.stream_handle(each) for each in streams] if np.iterable(streams) else []
+        if (
+            len(handles) != 2
+            or handles[0] == handles[1]
+            or min(handles) <= driver.LAST_DEFAULT_STREAM
+        ):
+            raise UsageError(
+                "A link needs two different streams, and neither may be a default one."
+            )
+        self.n, self.method, self.patience_s = n, method, patience_s
+        self._streams, self._handles = list(streams), handles
+        self._contexts = [driver.context_of_stream(handle) for handle in handles]
+        if method != "host_bounce" and not driver.enable_peer_access(self._contexts):
+            raise UnsupportedError(NO_PEER_ACCESS)
+        self._states: list[View] = []
+        self._processors = protocols.MOST_BLOCKS
+        for context in self._contexts:
+            with driver.inside(context):
+                state = blank(protocols.mailbox_words(n) + 1, dtype=np.int32)
+                memory = driver.allocate(4 * state.size)
+                self._states.append(replace(state, address=memory.address, owner=memory))
+                self._processors = min(self._processors, driver.card().processors)
+        self._reset()
+
+    def bind(self, x0: Any, x1: Any, rank: int | None = None) -> Work:
+        """Each call of the result queues a join, after which both arrays hold the sum.
+
+        With `rank`, it queues only that rank's half, as for a thread that drives one card.
+        """
+        views = {"x0": view_of(x0, "x0"), "x1": view_of(x1, "x1")}
+        operands.dense((self.n,), **views)
+        first, second = views.values()
+        if first.on_host or second.on_host or abs(first.address - second.address) < 4 * self.n:
+            raise UsageError("x0 and x1 must be in the cards' memory, and must not overlap.")
+        words = protocols.mailbox_words(self.n)
+        zero, one = (
+            Rank(x, state.flat(0, words), state.flat(words, 1), handle)
+            for x, state, handle in zip(views.values(), self._states, self._handles, strict=True)
+        )
+        halves = METHODS[self.method](Pair((zero, one), self._processors, self.patience_s))
+        if rank is None:
+            return in_turn(halves)
+        if rank not in (0, 1) or len(halves) == 1:
+            raise UsageError("rank must be 0 or 1, and only one_shot and low_latency take one.")
+        return halves[rank]
+
+    def check(self) -> None:
+        """Waits for both ranks. If one has given up, makes the link usable again, and raises."""
+        failed = []
+        for rank, (state, handle) in enumerate(zip(self._states, self._handles, strict=True)):
+            if driver.read(state.flat(state.size - 1, 1).address, 4, handle).any():
+                failed.append(f"rank {rank}")
+        if failed:
+            self._reset()
+            raise DeviceError(
+                f"The peer of {' and of '.join(failed)} did not come within {self.patience_s:g} s, "
+                "so the arrays joined since the last check hold no valid sums. Both ranks must "
+                "queue the same joins. The link is ready for use again."
+            )
+
+    def _reset(self) -> None:
+        for state, handle in zip(self._states, self._handles, strict=True):
+            driver.write(state.address, np.zeros(state.size, np.int32), handle)

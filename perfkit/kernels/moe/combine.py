@@ -1,0 +1,160 @@
+"""out[t] = the sum over j of weights[t, j] * rows[places[t, j]]. The place -1 adds nothing."""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from perfkit.device import ptx, ptx_integer
+from perfkit.device.kernel import Floats, Kernel, Launch, Words, blocks, launcher, specialized
+from perfkit.device.ptx import f32, i32
+from perfkit.device.views import View, blank
+from perfkit.harness.problem import Problem
+from perfkit.kernels.moe import routing as routes
+from perfkit.kernels.moe.routing import report_unless_valid
+from perfkit.kernels.parts import operands
+from perfkit.kernels.parts.ladder import rung
+
+__all__ = ["fused", "problem", "separate", "work_bytes"]
+
+THREADS = 64
+# Up to about this many bytes of rows, all blocks run at once.
+ONE_WAVE = 4 << 20
+
+
+def inputs(
+    rng: Any, experts: int, tokens: int, routing: str, top: int = 4, hidden: int = 256
+) -> dict[str, np.ndarray]:
+    routes.check_shape(experts, tokens, top, hidden)
+    ids = routes.draw_ids(rng, experts, tokens, routing, top)
+    return {
+        "rows": rng.standard_normal((tokens * top, hidden), np.float32),
+        "places": routes.true_order(ids, experts).places,
+        "weights": routes.draw_weights(rng, tokens, top),
+    }
+
+
+def reference(rows: np.ndarray, places: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    kept = (places >= 0) & (places < len(rows))
+    terms = rows[np.where(kept, places, 0)] * weights[..., None]
+    return terms.sum(axis=1, where=kept[..., None])
+
+
+problem = Problem(
+    "moe_combine", inputs, reference, flops=lambda tokens, top, hidden: 2 * tokens * top * hidden
+)
+
+
+@specialized
+def combine(top: int, restores: bool, sums: bool, ahead: bool) -> Kernel:
+    """A thread owns four columns of a token, and adds its routes in their order.
+
+    A row's address waits for its place, which makes two trips to DRAM. With `ahead`, each block
+    meanwhile fetches an equal share of all rows into L2, for whichever block wants them.
+    """
+    count = 4 * top
+
+    def kernel(
+        rows: Floats,
+        places: Words,
+        weights: Floats,
+        out: Floats,
+        errors: Words,
+        total: int,
+        hidden: int,
+    ) -> None:
+        own, factors = cuda.local.array(top, i32), cuda.local.array(top, f32)
+        values = cuda.local.array(count, f32)
+        first, col = ptx.block() * top, 4 * (cuda.blockIdx.y * THREADS + ptx.thread())
+        if col >= hidden:
+            return
+        for j in range(top if ahead else 0):
+            ptx.prefetch(rows, (first + j) * hidden + col)
+        for j in range(top):
+            own[j] = ptx_integer.load1(places, first + j, True)
+            factors[j] = ptx.load1(weights, first + j, True, 0) if sums else f32(0)
+        for j in range(top):
+            kept = own[j] >= 0 and own[j] < total
+            if restores:
+                four = ptx.load4(rows, own[j] * hidden + col, kept, 0)
+            else:
+                four = ptx.load4(rows, (first + j) * hidden + col, True, 0)
+            values[4 * j], values[4 * j + 1], values[4 * j + 2], values[4 * j + 3] = four
+            factors[j] = factors[j] if kept else f32(0)
+        for j in range(top):
+            at = 4 * j
+            if sums:
+                for i in range(4):
+                    values[i] = ptx.fma(factors[j], values[at + i], values[i] if j else f32(0))
+            else:
+                a, b, c, d = values[at], values[at + 1], values[at + 2], values[at + 3]
+                ptx.store4(out, (first + j) * hidden + col, a, b, c, d)
+        if sums:
+            ptx.store4(out, ptx.block() * hidden + col, values[0], values[1], values[2], values[3])
+        if restores and col == 0:
+            for j in range(top):
+                report_unless_valid(errors, own[j], total)
+
+    return Kernel(kernel, THREADS)
+
+
+def plan(
+    rows: View, places: View, weights: View, out: View, errors: View, restored: View | None
+) -> list[Launch]:
+    """With room for the `restored` rows, in two launches."""
+    (tokens, top), hidden = places.shape, rows.shape[1]
+
+    def launch(source: View, target: View, restores: bool, sums: bool) -> Launch:
+        kernel = combine(top, restores, sums, restores and 4 * rows.size <= ONE_WAVE)
+        grid = tokens, blocks(hidden, 4 * THREADS)
+        return kernel.over(grid, source, places, weights, target, errors, places.size, hidden)
+
+    if restored is None:
+        return [launch(rows, out, True, True)]
+    return [launch(rows, restored, True, False), launch(restored, out, False, True)]
+
+
+def _check(rows: View, places: View, weights: View, out: View, errors: View) -> None:
+    tokens, top, hidden = routes.checked_sizes("places", places, rows, 1, errors)
+    operands.dense((tokens * top, hidden), rows=rows)
+    operands.dense((tokens, top), weights=weights)
+    operands.dense((tokens, hidden), out=out)
+    operands.aligned(rows=rows, out=out)
+
+
+def work_bytes(tokens: int, top: int, hidden: int) -> int:
+    return routes.bytes_of({"restored": ((tokens * top, hidden), "f4")})
+
+
+@launcher
+def separate(
+    rows: View, places: View, weights: View, out: View, work: View, errors: View
+) -> list[Launch]:
+    """One launch puts the rows back in token order, and a second makes their weighted sums."""
+    _check(rows, places, weights, out, errors)
+    restored = routes.carve(work, {"restored": (rows.shape, "f4")})["restored"]
+    return plan(rows, places, weights, out, errors, restored)
+
+
+@launcher
+def fused(rows: View, places: View, weights: View, out: View, errors: View) -> list[Launch]:
+    """Sums the rows as it fetches them, which saves a launch and a trip through memory."""
+    _check(rows, places, weights, out, errors)
+    return plan(rows, places, weights, out, errors, None)
+
+
+def prepare(tokens: int, top: int, hidden: int) -> dict[str, Any]:
+    return routes.scratch(work_bytes(tokens, top, hidden))
+
+
+def blanks(tokens: int, top: int = 4, hidden: int = 256, **_: Any) -> dict[str, View]:
+    return {
+        "rows": blank(tokens * top, hidden),
+        "places": blank(tokens, top, dtype="i4"),
+        "weights": blank(tokens, top),
+        "out": blank(tokens, hidden),
+        **routes.blank_scratch(work_bytes(tokens, top, hidden)),
+    }
+
+
+variants = [rung(fn, blanks, prepare=prepare) for fn in (separate, fused)]

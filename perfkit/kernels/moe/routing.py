@@ -1,0 +1,135 @@
+"""Routes: token t's j-th expert is route t * top + j. Their true order, and reporting bad ones."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perfkit.device import driver, ptx_integer
+from perfkit.device.base import host_bytes
+from perfkit.device.inline import device_function
+from perfkit.device.ptx import i64, u32
+from perfkit.device.views import View, blank, view_of
+from perfkit.errors import UsageError
+from perfkit.harness.variant import Scratch
+from perfkit.kernels.parts import operands
+
+ROUTINGS = ("uniform", "skewed", "random")
+MOST_EXPERTS, MOST_TOP, MOST_ROUTES = 1024, 32, 2**30
+# The shape and type of each array that lies in a launch's `work`.
+Parts = Mapping[str, tuple[tuple[int, ...], Any]]
+
+
+def check_shape(experts: int, tokens: int, top: int, hidden: int) -> None:
+    operands.counts(experts=experts, tokens=tokens, top=top, hidden=hidden)
+    limits = {"experts": (experts, MOST_EXPERTS), "top": (top, MOST_TOP)}
+    for name, (count, most) in (limits | {"tokens x top": (tokens * top, MOST_ROUTES)}).items():
+        if count > most:
+            raise UsageError(f"{name} must be at most {most:,}, not {count:,}.")
+    if hidden % 8:
+        raise UsageError(f"hidden must be a multiple of 8, not {hidden}.")
+
+
+def draw_ids(rng: Any, experts: int, tokens: int, routing: str, top: int) -> np.ndarray:
+    operands.choice("routing", routing, ROUTINGS)
+    route = np.arange(tokens * top).reshape(tokens, top)
+    if routing == "uniform":
+        ids = route % experts
+    elif routing == "skewed":  # Every fourth route goes round the other experts.
+        ids = np.where(route % 4 == 3, (1 + route // 4 % max(experts - 1, 1)) % experts, 0)
+    else:  # A token's experts differ, as far as there are enough.
+        ids = rng.random((tokens, experts), np.float32).argsort()[:, np.arange(top) % experts]
+    return np.ascontiguousarray(ids, np.int32)
+
+
+def draw_weights(rng: Any, tokens: int, top: int) -> np.ndarray:
+    weights = rng.uniform(0.2, 1, (tokens, top))
+    return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+
+
+class Order(NamedTuple):
+    """`routes` in expert order, and their `sorted_ids`. Dropped ones come last, with the id -1.
+
+    Expert e has the places from offsets[e] up to offsets[e + 1]. `places` has each route's, or -1.
+    """
+
+    routes: np.ndarray
+    sorted_ids: np.ndarray
+    offsets: np.ndarray
+    places: np.ndarray
+
+
+def true_order(ids: np.ndarray, experts: int) -> Order:
+    kept = (ids >= 0) & (ids < experts)
+    keys = np.where(kept, ids, experts).ravel()
+    routes = np.argsort(keys, kind="stable")
+    offsets = np.searchsorted(keys[routes], np.arange(experts + 1))
+    places = np.where(kept, np.argsort(routes).reshape(ids.shape), -1)
+    sorted_ids = np.where(kept, ids, -1).ravel()[routes]
+    return Order(*(each.astype(np.int32) for each in (routes, sorted_ids, offsets, places)))
+
+
+@device_function
+def bin_of(expert: int, experts: int) -> int:
+    """Whatever is no expert's number sorts behind all of them, as a dropped route."""
+    return i64(min(u32(expert), u32(experts)))
+
+
+@device_function
+def report_unless_valid(errors: Any, number: int, count: int) -> None:
+    if number < -1 or number >= count:
+        ptx_integer.count_off(errors, 0, 2**31 - 1)
+
+
+def check(errors: Any) -> None:
+    """Waits for the card. If launches have counted bad routes in `errors`, clears it and raises."""
+    view = view_of(errors, "errors")
+    operands.dense((1,), np.int32, errors=view)
+    word = host_bytes(view.address, 4) if view.on_host else driver.read_when_idle(view.address, 4)
+    if count := int(word.view(np.int32)[0]):
+        word[:] = 0
+        if not view.on_host:
+            driver.write(view.address, word)
+        raise UsageError(
+            f"{count:,} routes had an expert id or a place that is neither -1 nor in range. "
+            "They were dropped."
+        )
+
+
+def _padded(shape: tuple[int, ...], dtype: Any) -> int:
+    return -(-math.prod(shape) * np.dtype(dtype).itemsize // 256) * 256
+
+
+def bytes_of(parts: Parts) -> int:
+    return sum(_padded(*part) for part in parts.values())
+
+
+def carve(work: View, parts: Parts) -> dict[str, View]:
+    needed, found, address = bytes_of(parts), {}, work.address
+    if work.dtype != np.uint8 or not work.dense or work.size < needed or address % 16:
+        raise UsageError(f"work must be at least {needed:,} contiguous uint8, aligned to 16.")
+    for name, (shape, dtype) in parts.items():
+        place = {"address": address, "on_host": work.on_host, "owner": work.owner}
+        found[name] = replace(blank(*shape, dtype=dtype), **place)
+        address += _padded(shape, dtype)
+    return found
+
+
+def scratch(nbytes: int) -> dict[str, Scratch]:
+    return {"work": Scratch(nbytes, np.uint8), "errors": Scratch(1, np.int32)}
+
+
+def blank_scratch(nbytes: int) -> dict[str, View]:
+    return {"work": blank(nbytes, dtype=np.uint8), "errors": blank(1, dtype=np.int32)}
+
+
+def checked_sizes(name: str, table: View, rows: View, experts: int, errors: View) -> list[int]:
+    """The tokens, top and hidden size, from a table of [tokens, top] and any matrix of rows."""
+    if len(table.shape) != 2 or len(rows.shape) != 2:
+        raise UsageError(f"{name} and the tokens' rows must have two dimensions.")
+    operands.dense(table.shape, np.int32, **{name: table})
+    operands.dense((1,), np.int32, errors=errors)
+    check_shape(experts, table.shape[0], table.shape[1], rows.shape[1])
+    return [*table.shape, rows.shape[1]]

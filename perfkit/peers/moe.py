@@ -1,0 +1,109 @@
+"""A mixture of experts in PyTorch, with no wait for the host.
+
+These are timed on routes that are all valid, so they spend nothing on dropped or bad ones.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from perfkit.device.views import BFLOAT16
+from perfkit.harness.variant import Variant
+from perfkit.kernels.moe.layer import BFLOAT16_TOLERANCE, GROUP
+
+# Beyond this, running every expert on every token is plainly wasteful.
+FEW_EXPERTS = 16
+
+
+def counts(experts: int, tokens: int, top: int) -> dict[str, np.ndarray]:
+    """Constants that a model would keep as buffers."""
+    bounds, numbers = (
+        np.arange(experts + 1, dtype=np.int32),
+        np.arange(tokens * top, dtype=np.int32),
+    )
+    return {"bounds": bounds, "numbers": numbers}
+
+
+def group(x: Any, ids: Any, bounds: Any, numbers: Any, top: int) -> dict[str, Any]:
+    """A stable torch.sort, then searchsorted, index_select, and a scatter for the way back."""
+    import torch
+
+    sorted_ids, order = ids.flatten().sort(stable=True)
+    return {
+        "gathered": x.index_select(0, order // top),
+        "sorted_ids": sorted_ids,
+        "offsets": torch.searchsorted(sorted_ids, bounds, out_int32=True),
+        "places": torch.empty_like(numbers).scatter_(0, order, numbers).view_as(ids),
+    }
+
+
+def combine(rows: Any, places: Any, weights: Any) -> Any:
+    """index_select, and then a batched product with the weights."""
+    restored = rows.index_select(0, places.flatten()).view(*places.shape, -1)
+    return weights.unsqueeze(1).bmm(restored).squeeze(1)
+
+
+def dequantised(experts: int, **inputs: Any) -> dict[str, np.ndarray]:
+    import torch
+
+    found, device = counts(experts, 0, 0), "cuda" if torch.cuda.is_available() else "cpu"
+    for name in ("gate_up", "down"):
+        codes, scales, biases = (
+            torch.tensor(inputs[name + suffix], device=device)
+            for suffix in ("", "_scales", "_biases")
+        )
+        grouped = torch.stack([codes & 15, codes >> 4], dim=-1).view(*scales.shape, GROUP)
+        weights = biases[..., None].addcmul(grouped.float(), scales[..., None]).bfloat16()
+        found[f"{name}_16"] = weights.flatten(2).view(torch.int16).cpu().numpy().view(BFLOAT16)
+    return found
+
+
+def grouped(x: Any, ids: Any, weights: Any, gate_up_16: Any, down_16: Any, bounds: Any) -> Any:
+    """A sort, two of torch._grouped_mm on weights that are already bfloat16, and a weighted sum."""
+    import torch
+
+    sorted_ids, order = ids.flatten().sort(stable=True)
+    ends = torch.searchsorted(sorted_ids, bounds[1:], out_int32=True)
+    rows = x.bfloat16().index_select(0, order // ids.shape[1])
+    gate, up = torch._grouped_mm(rows, gate_up_16.mT, offs=ends).chunk(2, dim=-1)
+    results = torch._grouped_mm(torch.nn.functional.silu(gate) * up, down_16.mT, offs=ends)
+    restored = torch.empty_like(results).index_copy_(0, order, results)
+    return (restored.view(*ids.shape, -1) * weights[..., None]).sum(dim=1)
+
+
+def batched(x: Any, ids: Any, weights: Any, gate_up_16: Any, down_16: Any) -> Any:
+    """Batched products of every expert with every token, which need no grouping at all."""
+    import torch
+
+    gate, up = x.bfloat16().expand(len(down_16), -1, -1).bmm(gate_up_16.mT).chunk(2, dim=-1)
+    results = (torch.nn.functional.silu(gate) * up).bmm(down_16.mT).transpose(0, 1)
+    chosen = results.gather(1, ids[..., None].expand(-1, -1, x.shape[1]))
+    return (chosen * weights[..., None]).sum(dim=1)
+
+
+def grouped_supports(card: Any) -> str | None:
+    on_card = card.kind == "cpu" or card.arch // 10 in (9, 10)
+    return (
+        None
+        if on_card
+        else "PyTorch's grouped product loops on the host, except on sm_90 and sm_100"
+    )
+
+
+def batched_supports(experts: int) -> str | None:
+    return None if experts <= FEW_EXPERTS else f"it suits at most {FEW_EXPERTS} experts"
+
+
+def peers(problem: str) -> list[Variant]:
+    torch: Any = {"arrays": "torch", "role": "peer"}
+    if problem == "moe_group":
+        return [Variant(group, name="torch", prepare=counts, **torch)]
+    if problem == "moe_combine":
+        return [Variant(combine, name="torch", **torch)]
+    if problem == "moe_layer":
+        narrow = torch | {"prepare": dequantised, "tolerance": BFLOAT16_TOLERANCE}
+        return [
+            Variant(grouped, name="torch", supports=grouped_supports, **narrow),
+            Variant(batched, name="torch_batched", supports=batched_supports, **narrow),
+        ]
+    return []

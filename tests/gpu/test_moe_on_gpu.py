@@ -1,0 +1,53 @@
+import pytest
+from moe_checks import RUNGS, all_dropped, all_to_one, check_moe, some_dropped, three_bad
+
+import perfkit as pk
+from perfkit.device import driver
+from perfkit.device.compiler import compile_kernels
+
+pytestmark = pytest.mark.gpu
+KEYS = ("experts", "tokens", "top", "hidden", "intermediate")
+SIZES = [(1, 1, 1, 64, 64), (300, 1, 3, 320, 64), (5, 37, 3, 320, 192), (30, 700, 3, 64, 64)]
+RAGGED, MANY = SIZES[2], (8, 65536, 4, 64, 64)
+
+
+def shape_of(name, sizes, routing="random"):
+    shape = dict(zip(KEYS if name == "moe_layer" else KEYS[:4], sizes, strict=False))
+    return shape | {"routing": routing} | ({} if name == "moe_layer" else {"hidden": sizes[3] + 8})
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compiled_together():
+    if (arch := driver.card().arch) < 80:
+        pytest.skip("it needs sm_80 or later")
+    shapes = [
+        (name, rung, shape_of(name, sizes)) for name, rung in RUNGS for sizes in [*SIZES, MANY]
+    ]
+    kernels = [k for name, rung, s in shapes for k in pk.builtin(name)[1][rung].kernels(**s)]
+    compile_kernels(kernels, arch)
+
+
+@pytest.mark.parametrize(("name", "rung"), RUNGS)
+def test_edge_shapes(name, rung):
+    for sizes in SIZES:
+        check_moe(name, rung, shape_of(name, sizes))
+    check_moe(name, rung, shape_of(name, RAGGED, "skewed"))
+    for change in (all_to_one, some_dropped, all_dropped, three_bad):
+        check_moe(name, rung, shape_of(name, RAGGED), change)
+    check_moe(name, rung, shape_of(name, SIZES[-1]), three_bad)
+
+
+@pytest.mark.parametrize(("name", "rung"), [each for each in RUNGS if "tuned_" not in each[1]])
+def test_65536_tokens_give_the_same_bits_twice(name, rung):
+    first, again = (
+        check_moe(name, rung, shape_of(name, MANY, "skewed"), some_dropped) for _ in "12"
+    )
+    assert all(first[key].tobytes() == again[key].tobytes() for key in first)
+
+
+@pytest.mark.parametrize("name", ["moe_group", "moe_combine", "moe_layer"])
+def test_every_variant_goes_into_a_graph(name):
+    """So nothing returns to the host between the stages."""
+    pytest.importorskip("torch")
+    rows = pk.compare(*pk.builtin(name), [shape_of(name, RAGGED)], rounds=1, warmup=0).frame
+    assert set(rows["status"]) == {"ok"} and set(rows["clock"]) == {"graph"}, set(rows["reason"])
