@@ -115,6 +115,11 @@ def card() -> Card:
     return _card(int(_device()))
 
 
+def processors() -> int:
+    """The card's multiprocessors. With no GPU, launches are planned as for a large one."""
+    return 132 if why_no_gpu() else card().processors
+
+
 @functools.cache
 def _card(ordinal: int) -> Card:
     device = check(cu.cuDeviceGet(ordinal))

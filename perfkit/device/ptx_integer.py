@@ -175,6 +175,12 @@ def shuffle_xor(word: int, mask: int) -> int:
     return words[lane ^ mask]
 
 
+@instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "r", "r")
+def uniform(word: int) -> int:
+    """Lane 0's word. The assembler then knows that all lanes agree, and holds it only once."""
+    return simulator.exchange(word)[1][0]
+
+
 @instruction("shfl.sync.up.b32 $0, $1, $2, 0, -1;", "r", "rr")
 def shuffle_up(word: int, by: int) -> int:
     """The word of the lane `by` below ours, or our own where there is none."""

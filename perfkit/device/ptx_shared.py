@@ -2,7 +2,6 @@
 copy engine (TMA), and the barriers that tell when its data has arrived."""
 
 import dataclasses
-import threading
 import time
 from typing import Any
 
@@ -61,13 +60,6 @@ def store_pair(address: int, a: float, b: float) -> None:
 def sync_warp() -> None:
     """Each lane sees what the others wrote to shared memory before this."""
     simulator.exchange(None)
-
-
-@instruction("barrier.sync 1, $0;", "", "r")
-def sync_first(threads: int) -> None:
-    """`cuda.syncthreads` for a block's first warps alone."""
-    met = simulator.shared().of_block("first", lambda: threading.Barrier(threads))
-    met.wait(simulator.PATIENCE_S)
 
 
 @instruction("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", "rrrr", "r")
@@ -130,9 +122,12 @@ def make_barrier(address: int, count: int) -> None:
     _barrier(address).count = count
 
 
-@instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", "", "r")
-def arrive(barrier: int) -> None:
-    _advance(barrier, 1, 0)
+@instruction(
+    "{.reg .pred p; setp.ne.b32 p, $1, 0; @p mbarrier.arrive.shared::cta.b64 _, [$0];}", "", "rr"
+)
+def arrive(barrier: int, chosen: bool) -> None:
+    if chosen:
+        _advance(barrier, 1, 0)
 
 
 @instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "", "rr")
@@ -167,6 +162,12 @@ def publish() -> None:
 # The copy engine, on sm_90 and later. A box's address is a multiple of 1024.
 
 
+@instruction("{.reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p;}", "r")
+def is_elected() -> int:
+    """True in one lane of the warp, and always the same one. All 32 must call."""
+    return simulator.exchange(None)[0] == 0
+
+
 def _box(boxes: Boxes, address: int, row: int, col: int) -> tuple[np.ndarray, np.ndarray]:
     """The box's shared addresses, and its bytes in the matrix, of which there may be fewer."""
     matrix, size = boxes.matrix, boxes.matrix.dtype.itemsize
@@ -198,13 +199,16 @@ def prefetch_map(boxes: Boxes) -> None:
 
 
 @instruction(
-    "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$1, {$3, $2}], [$0];", "", "rlrr"
+    "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$1, {$3, $2}], [$0];"
+    " cp.async.bulk.commit_group;",
+    "",
+    "rlrr",
 )
 def store_box(address: int, boxes: Boxes, row: int, col: int) -> None:
     places, inside = _box(boxes, address, row, col)
     inside[:] = simulator.shared().dynamic()[places[: len(inside), : inside.shape[1]]]
 
 
-@instruction("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+@instruction("cp.async.bulk.wait_group.read 0;")
 def boxes_read() -> None:
     """Waits until the engine has read all that this thread gave it to store."""

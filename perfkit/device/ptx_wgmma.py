@@ -8,12 +8,12 @@ import numpy as np
 
 from perfkit.device import ptx_shared, simulator
 from perfkit.device.inline import device_function, instruction
-from perfkit.device.ptx import i64
+from perfkit.device.ptx import i32
 from perfkit.device.views import BFLOAT16
 
 THREADS, ROWS, DEPTH = 128, 64, 32
 # Rows of 128 swizzled bytes, with 1024 bytes from one group of eight to the next.
-LAYOUT = 1 << 62 | 64 << 32 | 1 << 16
+LAYOUT_HIGH, LAYOUT_LOW = 1 << 30 | 64, 1 << 16
 # The instruction's depth and types, its last operands, the sums' letter, and the operands' type.
 UNITS: dict[str, tuple[str, str, str, Any]] = {
     "int8": ("k32.s32.s8.s8", "", "r", np.int8),
@@ -24,7 +24,7 @@ UNITS: dict[str, tuple[str, str, str, Any]] = {
 @device_function
 def operand(address: int) -> int:
     """Describes 32 bytes of each row of a box. `address` may lie 32, 64 or 96 into the box."""
-    return LAYOUT | i64(address & 0x3FFFF) >> 4
+    return i32(LAYOUT_LOW | (address & 0x3FFFF) >> 4)
 
 
 @functools.cache
@@ -33,11 +33,12 @@ def multiply_add(cols: int, unit: str = "int8") -> Any:
     sums = ", ".join(f"${at}" for at in range(count))
 
     @instruction(
-        "{.reg .pred p; setp.eq.b32 p, 0, 0;"
+        "{.reg .pred p; .reg .b64 a, b; setp.eq.b32 p, 0, 0;"
+        f" mov.b64 a, {{${count}, {LAYOUT_HIGH}}}; mov.b64 b, {{${count + 1}, {LAYOUT_HIGH}}};"
         f" wgmma.mma_async.sync.aligned.m64n{cols}{kind}"
-        f" {{{sums}}}, ${count}, ${count + 1}, p{more};}}",
+        f" {{{sums}}}, a, b, p{more};}}",
         letter * count,
-        "ll",
+        "rr",
         updates=True,
     )
     def start(sums: Any, first: int, a: int, b: int) -> None:

@@ -1,6 +1,7 @@
 import pytest
 from product_checks import GEMM, GEMVS, check_gemm, check_gemv, extreme_codes, outlier, rungs_of
 
+from perfkit.device import driver
 from perfkit.device.kernel import launcher
 from perfkit.device.views import View
 from perfkit.kernels.gemm_i8_dequant import hopper, on_hopper
@@ -28,9 +29,12 @@ def test_rows_that_are_not_aligned():
     check_gemm("shared_dp4a", 3, 5, 21)
 
 
-def test_the_ring_wraps_and_boxes_leave_whole():
+@pytest.mark.parametrize("tile", [hopper.Tile(64, 64, 2, 2), hopper.Tile(128, 32, 3)])
+def test_the_ring_wraps_and_teams_take_turns(tile, monkeypatch):
+    monkeypatch.setattr(driver, "processors", lambda: 1)
+
     @launcher
     def launch(a: View, b_t: View, scale: float, out: View):
-        return on_hopper(a, b_t, scale, out, None, True, hopper.Tile(128, 64, 2))
+        return on_hopper(a, b_t, scale, out, None, True, tile)
 
-    check_gemm(launch, 70, 36, 528, padding=4)
+    check_gemm(launch, 70, 68, 272, padding=4)

@@ -96,7 +96,8 @@ def in_one(
     gemv: Launch, _: View, gains: View, last: View, counter: View, eps: float
 ) -> list[Launch]:
     (*arrays, n, k, _), (pairs, width) = gemv.arguments, gains.shape
-    split, per = tensor.choose(FORM, n, k, 1), chain.chunks_each(width, gemv.kernel.threads)
+    split = tensor.choose(FORM, n, k, 1, gemv.kernel.pdl)
+    per = chain.chunks_each(width, gemv.kernel.threads)
     kernel = chain.gemv_and_chain(FORM, split, per, gemv.kernel.pdl)
     return [kernel.over(gemv.grid, *arrays, n, k, gains, last, counter, width, pairs, eps)]
 

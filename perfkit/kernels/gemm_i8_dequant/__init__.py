@@ -5,8 +5,9 @@ of the first three rungs, and `hopper` the tuned one.
 """
 
 import functools
+from dataclasses import replace
 
-from perfkit.device.kernel import launcher
+from perfkit.device.kernel import blocks, launcher
 from perfkit.device.launch import Launch
 from perfkit.device.views import Boxes, View
 from perfkit.kernels.gemm_i8_dequant import hopper, tiled
@@ -71,7 +72,9 @@ def on_hopper(
         return mma_async.launches(scale=scale, **arrays)[0]
     kernel = hopper.wgmma_gemm(tile, target.possible, column_scales is not None, pdl)
     maps = *sources, target if target.possible else sources[0]
-    return over_tiles(kernel, tile[:2], (*maps, k), scale, out, column_scales)
+    tiles = blocks(m, tile.rows) * blocks(n, tile.cols)
+    launch = over_tiles(kernel, tile[:2], (*maps, k, tiles), scale, out, column_scales)
+    return replace(launch, grid=(hopper.grid(tiles), 1))
 
 
 @launcher

@@ -1,145 +1,162 @@
-"""The tuned kernel: the copy engine feeds a ring of stages, which `wgmma` multiplies in place."""
+"""The tuned kernel: the copy engine feeds a ring of stages, which `wgmma` multiplies in place.
+
+A block stays for several tiles. Two teams of warps take them in turn, so that the tensor cores
+multiply one team's tile while the other writes its results.
+"""
 
 import functools
 from typing import Any, NamedTuple
 
 from numba import cuda
 
-from perfkit.device import ptx, ptx_shared, ptx_wgmma
+from perfkit.device import driver, ptx, ptx_integer, ptx_shared, ptx_wgmma
 from perfkit.device.inline import device_function
 from perfkit.device.kernel import Floats, Kernel, blocks, specialized
-from perfkit.device.ptx import f32, i32
+from perfkit.device.ptx import f32, i32, u32
 from perfkit.device.views import Boxes
 from perfkit.kernels.gemm_i8_dequant.product import corner
 
 DEPTH = Boxes.WIDTH
 # A warp's results leave in boxes of 16 rows by 32 floats.
 OUT_ROWS, OUT_COLS, OUT_BYTES = 16, 32, 2048
-# About those of a large card.
-MULTIPROCESSORS = 128
 
 
 class Tile(NamedTuple):
-    """A block's part of the output, and the stages of its ring."""
+    """A team's part of the output, the stages of the ring, and the block's count of teams."""
 
     rows: int
     cols: int
-    stages: int = 4
+    stages: int
+    teams: int = 1
 
     def __str__(self) -> str:
-        return f"{self.rows} x {self.cols}, {self.stages} stages"
+        return f"{self.rows} x {self.cols}, {self.stages} stages, {self.teams} teams"
 
     @property
     def stage_bytes(self) -> int:
         return (self.rows + self.cols) * DEPTH
 
 
+@device_function
+def advance(slot: int, parity: int, stages: int) -> tuple[int, int]:
+    wraps = slot == stages - 1
+    return i32(0 if wraps else slot + 1), i32(parity ^ wraps)
+
+
 @functools.cache
 def producer(tile: Tile) -> Any:
-    """One thread fills the ring. It refills a stage once every group has called it `empty`."""
-    stages, stage_bytes, a_bytes = tile.stages, tile.stage_bytes, tile.rows * DEPTH
+    """One warp fills the ring. It refills a stage once a whole team has called it `empty`."""
+    rows, cols, stages, stage_bytes = tile.rows, tile.cols, tile.stages, tile.stage_bytes
 
     @device_function
-    def fill(ring: int, full: int, empty: int, a: Any, b: Any, top: int, left: int, k: int) -> None:
-        slot, parity = 0, 1
-        for col in range(0, k, DEPTH):
-            stage, barrier = ring + slot * stage_bytes, full + 8 * slot
-            if col >= stages * DEPTH:
-                ptx_shared.wait(empty + 8 * slot, parity)
-            ptx_shared.arrive_expecting(barrier, stage_bytes)
-            ptx_shared.load_box(stage, a, top, col, barrier)
-            ptx_shared.load_box(stage + a_bytes, b, left, col, barrier)
-            slot, parity = (0, parity ^ 1) if slot == stages - 1 else (slot + 1, parity)
+    def fill(ring: int, full: int, a: Any, b: Any, k: int, down: int, tiles: int) -> None:
+        slot, parity, number = i32(0), i32(1), ptx.block()  # A new barrier counts as past phase 1.
+        while number < tiles:
+            (top, left), col = corner(number, down, rows, cols), i32(0)
+            while col < i32(k):
+                stage, barrier = ring + slot * stage_bytes, full + 8 * slot
+                ptx_shared.wait(barrier + 8 * stages, parity)
+                if ptx_shared.is_elected():
+                    ptx_shared.arrive_expecting(barrier, stage_bytes)
+                    ptx_shared.load_box(stage, a, top, col, barrier)
+                    ptx_shared.load_box(stage + rows * DEPTH, b, left, col, barrier)
+                (slot, parity), col = advance(slot, parity, stages), i32(col + DEPTH)
+            number += cuda.gridDim.x
 
     return fill
 
 
 @functools.cache
 def consumer(tile: Tile) -> Any:
-    """A group of four warps multiplies its 64 rows of each stage, as soon as that is `full`."""
-    stages, stage_bytes = tile.stages, tile.stage_bytes
+    """A group of four warps multiplies its 64 rows of each stage, as soon as that is `full`.
+
+    `step` counts the block's stages so far. The tensor cores wait whenever this loop's own
+    instructions take longer than a stage's products, so all its figures are 32-bit and uniform.
+    """
+    stages, pitch, b_offset = tile.stages, tile.stage_bytes // 16, tile.rows * DEPTH
     multiply_add, finish = ptx_wgmma.multiply_add(tile.cols), ptx_wgmma.finish(tile.cols)
-    a_bytes, count = tile.rows * DEPTH, tile.cols // 2
 
     @device_function
-    def multiply(sums: Any, ring: int, full: int, empty: int, k: int) -> None:
-        group, member = ptx.thread() >> 7, ptx.thread() & 127
-        slot, before, parity = 0, 0, 0
-        for i in range(count):
-            sums[i] = 0
-        for col in range(0, k, DEPTH):
-            stage = ring + slot * stage_bytes
-            a = ptx_wgmma.operand(stage + group * ptx_wgmma.ROWS * DEPTH)
-            b = ptx_wgmma.operand(stage + a_bytes)
+    def multiply(sums: Any, ring: int, barriers: Any, group: int, step: int, steps: int) -> None:
+        (full, next_turn), leads = barriers, ptx.thread() & 127 == 0
+        a, b = ptx_wgmma.operand(ring + group * 64 * DEPTH), ptx_wgmma.operand(ring + b_offset)
+        slot, parity = i32(u32(step) % u32(stages)), i32(u32(step) // u32(stages) & 1)
+        before, left = i32(0), i32(steps)
+        while True:
             ptx_shared.wait(full + 8 * slot, parity)
             ptx_wgmma.begin()
             for at in range(0, DEPTH // 16, ptx_wgmma.DEPTH // 16):
-                multiply_add(sums, 0, a + at, b + at)
+                multiply_add(sums, 0, a + slot * pitch + at, b + slot * pitch + at)
             ptx_wgmma.end()
-            if col > 0 and member == 0:
-                ptx_shared.arrive(empty + 8 * before)
-            before = slot
-            slot, parity = (0, parity ^ 1) if slot == stages - 1 else (slot + 1, parity)
+            ptx_shared.arrive(full + 8 * (stages + before), leads and left != i32(steps))
+            before, left = slot, i32(left - 1)
+            slot, parity = advance(slot, parity, stages)
+            if left == 0:
+                break
+        ptx_shared.arrive(next_turn, ptx.thread() & 31 == 0)
         finish(sums, 0)
+        ptx_shared.arrive(full + 8 * (stages + before), leads)
 
     return multiply
 
 
 @functools.cache
-def writer(cols: int, boxed: bool, by_column: bool) -> Any:
-    """A warp scales its 16 rows into boxes in shared memory, and sends each off when it is whole.
+def writer(cols: int, boxed: bool, by_column: bool, number: int = 0) -> Any:
+    """A warp scales its 16 rows into its box in shared memory, sends that off, and goes on to the
+    next columns. That is by recursion, because the compiler would not unroll a loop of this size.
 
-    Where the copy engine cannot address the output, the warp writes the boxes out itself.
+    Where the copy engine cannot address the output, the warp writes the box out itself.
     """
-    count = cols // OUT_COLS
+    more = (number + 1) * OUT_COLS < cols
+    write_next: Any = writer(cols, boxed, by_column, number + 1) if more else None
 
     @device_function
-    def write(sums: Any, first: int, out_boxes: Any, result: Any, top: int, left: int) -> None:
+    def write(sums: Any, box: int, out_boxes: Any, result: Any, top: int, left: int) -> None:
         out, column_scales, scale, m, n, pitch = result
-        lane = ptx.thread() & 31
+        lane, own = ptx.thread() & 31, cuda.local.array(16, f32)
         g, t = lane >> 2, lane & 3
-        for j in range(4 * count):
-            box, col, low, high = first + (j >> 2) * OUT_BYTES, left + 8 * j + 2 * t, scale, scale
-            if by_column:
-                low = scale * column_scales[min(col, n - 1)]
-                high = scale * column_scales[min(col + 1, n - 1)]
-            to = box + 128 * g + (32 * (j & 3) + 8 * t ^ g << 4)
-            ptx_shared.store_pair(to, f32(sums[4 * j]) * low, f32(sums[4 * j + 1]) * high)
-            ptx_shared.store_pair(
-                to + 1024, f32(sums[4 * j + 2]) * low, f32(sums[4 * j + 3]) * high
+        for i in range(16):
+            col = min(left + 8 * (i >> 2) + 2 * t + (i & 1), n - 1)
+            own[i] = f32(sums[16 * number + i]) * (
+                scale * column_scales[col] if by_column else scale
             )
-            if j & 3 == 3:
-                ptx_shared.publish()
-                ptx_shared.sync_warp()
-                if boxed and lane == 0:
-                    ptx_shared.store_box(box, out_boxes, top, left + (j >> 2) * OUT_COLS)
-        if boxed:
-            ptx_shared.boxes_read()  # Shared memory must outlast them.
-        for line in range(0 if boxed else OUT_ROWS * count):
-            row, col = top + (line & 15), left + (line >> 4) * OUT_COLS + lane
-            if row < m and col < n:
-                address = first + 128 * line + (4 * lane ^ (line & 7) << 4)
-                out[row * pitch + col] = ptx_shared.load_float(address)
+        ptx_shared.boxes_read()
+        ptx_shared.sync_warp()  # The box is free again.
+        for j in range(4):
+            to = box + 128 * g + (32 * j + 8 * t ^ g << 4)
+            ptx_shared.store_pair(to, own[4 * j], own[4 * j + 1])
+            ptx_shared.store_pair(to + 1024, own[4 * j + 2], own[4 * j + 3])
+        ptx_shared.publish()
+        ptx_shared.sync_warp()
+        if boxed and ptx_shared.is_elected():
+            ptx_shared.store_box(box, out_boxes, top, left)
+        for row in range(0 if boxed else min(OUT_ROWS, m - top)):
+            if left + lane < n:
+                value = ptx_shared.load_float(box + 128 * row + (4 * lane ^ (row & 7) << 4))
+                out[(top + row) * pitch + left + lane] = value
+        if more:
+            write_next(sums, box, out_boxes, result, top, left + OUT_COLS)
 
     return write
 
 
 @specialized
 def wgmma_gemm(tile: Tile, boxed: bool, by_column: bool, pdl: bool) -> Kernel:
-    """Each 64 rows have a group of four warps. One more warp, the last, only starts copies."""
-    rows, cols, stages = tile
+    """Each 16 rows of a team's tile have a warp. One more warp, the last, only starts copies.
+
+    The barriers are the stages' `full` ones, their `empty` ones, and each team's turn.
+    """
+    rows, cols, stages, teams = tile
     fill, multiply, write = producer(tile), consumer(tile), writer(cols, boxed, by_column)
-    groups, count = rows // ptx_wgmma.ROWS, cols // 2
-    workers, ring_bytes = (
-        groups * ptx_wgmma.THREADS,
-        max(stages * tile.stage_bytes, 4 * rows * cols),
-    )
+    warps, count, ring_bytes = rows // OUT_ROWS, cols // 2, stages * tile.stage_bytes
+    workers, memory = warps * teams, ring_bytes + warps * teams * OUT_BYTES
 
     def kernel(
         a: Boxes,
         b_t: Boxes,
         out_boxes: Boxes,
         k: int,
+        tiles: int,
         out: Floats,
         column_scales: Floats,
         scale: float,
@@ -148,44 +165,60 @@ def wgmma_gemm(tile: Tile, boxed: bool, by_column: bool, pdl: bool) -> Kernel:
         pitch: int,
         down: int,
     ) -> None:
-        sums = cuda.local.array(count, i32)
+        sums, warp = cuda.local.array(count, i32), u32(ptx_integer.uniform(ptx.thread() >> 5))
         ring = ptx_shared.address_of(cuda.shared.array(0, ptx.u8), 0) + 1023 & -1024
-        full, empty = ring + ring_bytes, ring + ring_bytes + 8 * stages
-        top, left = corner(down, rows, cols)
-        if ptx.thread() == workers:
+        full, turns = ring + memory, ring + memory + 16 * stages
+        if warp == workers:
             ptx_shared.prefetch_map(a)
             ptx_shared.prefetch_map(b_t)
-            ptx_shared.prefetch_map(out_boxes)
-            for slot in range(stages):
-                ptx_shared.make_barrier(full + 8 * slot, 1)
-                ptx_shared.make_barrier(empty + 8 * slot, groups)
-            ptx_shared.publish()
+            if ptx_shared.is_elected():  # With a lane for each barrier, they would take far longer.
+                for slot in range(stages):
+                    ptx_shared.make_barrier(full + 8 * slot, 1)
+                    ptx_shared.make_barrier(full + 8 * (stages + slot), warps // 4)
+                for team in range(teams):
+                    ptx_shared.make_barrier(turns + 8 * team, warps)
+                ptx_shared.publish()
         cuda.syncthreads()  # Every barrier exists before anybody waits at it.
         if pdl:
             ptx.let_next_start()
             ptx.wait_for_previous()
-        if ptx.thread() < workers:
-            multiply(sums, ring, full, empty, k)
-            ptx_shared.sync_first(workers)  # The results go where all groups have been reading.
-            warp, result = ptx.thread() >> 5, (out, column_scales, scale, m, n, pitch)
-            write(sums, ring + warp * 64 * cols, out_boxes, result, top + 16 * warp, left)
-        elif ptx.thread() == workers:
-            fill(ring, full, empty, a, b_t, top, left, k)
+        if warp == workers:
+            fill(ring, full, a, b_t, k, down, tiles)
+            return
+        if warp == 0:
+            ptx_shared.prefetch_map(out_boxes)
+        team, place, steps = ptx.i64(warp) // warps, ptx.i64(warp) % warps, (k + DEPTH - 1) >> 7
+        barriers, own = (full, turns + 8 * ((team + 1) % teams)), team
+        while ptx.block() + own * cuda.gridDim.x < tiles:
+            top, left = corner(ptx.block() + own * cuda.gridDim.x, down, rows, cols)
+            for i in range(count):
+                sums[i] = 0
+            if teams > 1 and own > 0:
+                ptx_shared.wait(turns + 8 * team, (own - 1) // teams & 1)
+            multiply(sums, ring, barriers, place >> 2, own * steps, steps)
+            result, box = (
+                (out, column_scales, scale, m, n, pitch),
+                ring + ring_bytes + warp * OUT_BYTES,
+            )
+            write(sums, box, out_boxes, result, top + OUT_ROWS * place, left)
+            own += teams
+        ptx_shared.boxes_read()  # Shared memory must outlast the copies.
 
+    shared_bytes = 1024 + memory + 16 * stages + 8 * teams
     return Kernel(
-        kernel,
-        workers + 32,
-        since=90,
-        only=True,
-        shared_bytes=1024 + ring_bytes + 16 * stages,
-        pdl=pdl,
+        kernel, 32 * workers + 32, since=90, only=True, shared_bytes=shared_bytes, pdl=pdl
     )
+
+
+def grid(tiles: int) -> int:
+    """At most a block for each multiprocessor, with equal shares."""
+    return blocks(tiles, blocks(tiles, driver.processors())) if tiles else 0
 
 
 def choose(m: int, n: int) -> Tile:
     """The largest tile that still gives most multiprocessors one."""
-    for tile in (Tile(128, 256), Tile(128, 128, 6), Tile(64, 128, 8), Tile(64, 64, 8)):
+    for tile in (Tile(128, 128, 6, 2), Tile(64, 128, 6, 2), Tile(64, 64, 8)):
         fits = tile.rows < 2 * m and tile.cols < 2 * n
-        if fits and blocks(m, tile.rows) * blocks(n, tile.cols) > MULTIPROCESSORS // 2:
+        if fits and blocks(m, tile.rows) * blocks(n, tile.cols) > driver.processors() // 2:
             return tile
-    return Tile(64, 32, 8)
+    return Tile(64, 32, 6)

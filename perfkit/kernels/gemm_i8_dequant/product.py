@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device import ptx
 from perfkit.device.inline import device_function
 from perfkit.device.kernel import Kernel, blocks
 from perfkit.device.launch import Launch
@@ -99,10 +98,10 @@ def over_tiles(
 
 
 @device_function
-def corner(down: int, rows: int, cols: int) -> tuple[int, int]:
-    """The first row and column of this block's tile. Tiles run down a column of `down` first."""
-    across = i64(u32(ptx.block()) // u32(down))
-    return (ptx.block() - across * down) * rows, across * cols
+def corner(number: int, down: int, rows: int, cols: int) -> tuple[int, int]:
+    """The first row and column of a tile. Tiles run down a column of `down` first."""
+    across = i64(u32(number) // u32(down))
+    return (number - across * down) * rows, across * cols
 
 
 @functools.cache

@@ -34,7 +34,7 @@ def per_output(by_column: bool) -> Kernel:
         pitch: int,
         down: int,
     ) -> None:
-        top, left = corner(down, 8, 32)
+        top, left = corner(ptx.block(), down, 8, 32)
         row, col, total = top + (ptx.thread() >> 5), left + (ptx.thread() & 31), i32(0)
         for i in range(k if row < m and col < n else 0):
             total = i32(total + i32(a[row * k + i]) * i32(b[i * n + col]))
@@ -97,7 +97,7 @@ def shared_dp4a(aligned: bool, by_column: bool) -> Kernel:
         sums, ours = cuda.local.array(16, i32), cuda.local.array(16, i32)
         a_slab = ptx_shared.address_of(cuda.shared.array(0, ptx.u8), 0) + 15 & -16
         b_slab, y, x = a_slab + 64 * DEPTH, ptx.thread() >> 4, ptx.thread() & 15
-        top, left = corner(down, 64, 64)
+        top, left = corner(ptx.block(), down, 64, 64)
         for i in range(16):
             sums[i] = 0
         for step in range((k + DEPTH - 1) // DEPTH):
@@ -158,7 +158,7 @@ def mma_async(aligned: bool, by_column: bool) -> Kernel:
         sums = cuda.local.array(64, i32)
         ring = ptx_shared.address_of(cuda.shared.array(0, ptx.u8), 0) + 15 & -16
         lane, y, x = ptx.thread() & 31, ptx.thread() >> 7, ptx.thread() >> 5 & 3
-        top, left = corner(down, 128, 128)
+        top, left = corner(ptx.block(), down, 128, 128)
         steps = (k + DEPTH - 1) // DEPTH
         for i in range(64):
             sums[i] = 0

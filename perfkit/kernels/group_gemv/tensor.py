@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from perfkit.device import ptx, ptx_integer, ptx_shared
+from perfkit.device import driver, ptx, ptx_integer, ptx_shared
 from perfkit.device.inline import device_function
 from perfkit.device.kernel import Floats, Kernel, Words, blocks, launcher, specialized
 from perfkit.device.launch import Launch
@@ -28,8 +28,6 @@ ROWS, SPAN, STEPS = 16, 256, 8
 PLANE = SPAN // 4 + 1
 # x is scaled by a power of two, to under FULL. Its largest counts as at least SMALLEST.
 FULL, SMALLEST = 2.0**30, 2.0**-92
-# About those of a large card.
-MULTIPROCESSORS = 128
 HIGH = ~0x0F0F0F0F
 
 
@@ -188,7 +186,7 @@ def digit_gemv(bits: int, group: int, warps: int, pdl: bool) -> Kernel:
 
 def choose_warps(rows: int, cols: int) -> int:
     """Eight, or twice that where no multiprocessor gets a second block; then evenly shared."""
-    spans, most = blocks(cols, SPAN), 8 if blocks(rows, ROWS) > MULTIPROCESSORS else 16
+    spans, most = blocks(cols, SPAN), 8 if blocks(rows, ROWS) > driver.processors() else 16
     return blocks(spans, blocks(spans, most))
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from perfkit.device import ptx, ptx_bfloat, ptx_integer
+from perfkit.device import driver, ptx, ptx_bfloat, ptx_integer
 from perfkit.device.inline import device_function
 from perfkit.device.kernel import Floats, Kernel, Launch, Words, blocks, specialized
 from perfkit.device.ptx import f32, i32, i64, u32
@@ -114,12 +114,9 @@ class Split(NamedTuple):
     eights: int
     units: int
     ways: int
-    ahead: bool = False
 
     def __str__(self) -> str:
-        return (
-            f"{8 * self.eights} routes, {self.units} x {self.ways} warps" + ", ahead" * self.ahead
-        )
+        return f"{8 * self.eights} routes, {self.units} x {self.ways} warps"
 
 
 @device_function
@@ -178,7 +175,7 @@ def span_product(eights: int) -> Any:
 @functools.cache
 def result_writer(gated: bool, split: Split) -> Any:
     """Adds up the ways. A thread takes rows i and i + 4 of a route, which share a narrow word."""
-    eights, units, ways, _ = split
+    eights, units, ways = split
     plane, threads = 8 * eights * PITCH, 32 * units * ways
 
     @device_function
@@ -209,7 +206,7 @@ def result_writer(gated: bool, split: Split) -> Any:
 @specialized
 def tensor(gated: bool, split: Split) -> Kernel:
     """Decodes the weights to bfloat16 in registers, for the tensor cores. `source` is narrow."""
-    eights, units, ways, ahead = split
+    eights, units, ways = split
     multiply, write = span_product(eights), result_writer(gated, split)
     count, plane, warps = 8 * eights, 8 * eights * PITCH, units * ways
     share_count = 2 * warps * plane
@@ -248,11 +245,6 @@ def tensor(gated: bool, split: Split) -> Kernel:
             group = 4 * span + t
             own = (2 * expert * half + row) * groups + group
             load_weights(words, figures, matrix, own, group < groups)
-            for q in range(4 if ahead else 0):  # The next span's codes start on their way to L2.
-                if group + 4 * ways < groups:
-                    ptx.prefetch(
-                        codes, 8 * (own + 4 * ways + (8 * (q & 1) + half * (q >> 1)) * groups)
-                    )
             at, left = ((first + g) * spans + span) * 128 + 4 * t, held - g if group < groups else 0
             multiply(sums, words, figures, source, at, 128 * spans, left)
             span += ways
@@ -266,9 +258,13 @@ def tensor(gated: bool, split: Split) -> Kernel:
 
 
 def choose(routes: int, experts: int, half: int, cols: int) -> Split:
-    """Tiles a little over an expert's mean share, and as many ways as have a span each."""
+    """Tiles a little over an expert's mean share, and no more ways than it takes to fill the card.
+
+    Each way repeats a warp's start and its end, which cost half as much as a span.
+    """
     spans, eights = blocks(cols, SPAN), min(blocks(3 * routes, 16 * experts), 4)
-    ways = blocks(spans, blocks(spans, 4))
+    units = max(min(routes, experts), routes // (8 * eights)) * half // 16
+    ways = blocks(spans, blocks(spans, min(blocks(40 * driver.processors(), units), 4)))
     return Split(eights, 2 if ways < 3 else 1, ways)
 
 

@@ -6,11 +6,12 @@ apart, as the runs' scales need them: four to a lane, and none wasted.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from numba import cuda
 
-from perfkit.device import ptx, ptx_integer
+from perfkit.device import driver, ptx, ptx_integer
 from perfkit.device.inline import device_function
 from perfkit.device.kernel import Floats, Kernel, Launch, Words, blocks, launcher, specialized
 from perfkit.device.ptx import f32, i32
@@ -21,8 +22,8 @@ from perfkit.kernels.parts.ladder import rung
 from perfkit.kernels.quant_gemv import problems, tiles
 from perfkit.kernels.quant_gemv.formats import UNIT, Format, repacker, units_in
 
-# About those of a large card, and the registers of each.
-MULTIPROCESSORS, REGISTERS = 128, 65536
+# Those of a multiprocessor.
+REGISTERS = 65536
 LOW, HIGH = 0x0F0F0F0F, ~0x0F0F0F0F
 
 
@@ -30,15 +31,17 @@ class Split(NamedTuple):
     """A block owns 16 rows, and its `warps` share their tiles. `resident` blocks must fit at once.
 
     `once` says that there is exactly one tile for each warp; `ragged`, that the last is cut short.
+    `paired`, for PDL, says that there are at most two, and that only two launches may overlap.
     """
 
     warps: int
     resident: int
     once: bool
     ragged: bool
+    paired: bool = False
 
     def __str__(self) -> str:
-        flags = [name for name in ("once", "ragged") if getattr(self, name)]
+        flags = [name for name in ("once", "ragged", "paired") if getattr(self, name)]
         return " ".join([f"{self.warps} warps, {self.resident} resident", *flags])
 
 
@@ -196,11 +199,11 @@ def tile_product(form: Format, m: int) -> Any:
 @functools.cache
 def block_product(form: Format, m: int, split: Split, pdl: bool) -> Any:
     """A block's 16 rows. Warp w takes tiles w, w + warps and so on, and loads one ahead."""
-    warps, _, once, ragged = split
+    warps, _, once, ragged, paired = split
     load_tile, load_x = tile_loader(form), activation_loader(form, m, ragged)
     multiply, quad_sum = tile_product(form, m), rowwise.within_warp("sum", 4)
     words, results, floats = held_words(form), 2 * m, 4 * m
-    outputs, slot_count = 16 * m, 16 * m * warps
+    outputs, slot_count, tile_words = 16 * m, 16 * m * warps, tiles.tile_words(form)
 
     @device_function
     def product(packed: Any, activations: Any, out: Any, n: int, k: int, pitch: int) -> None:
@@ -213,11 +216,16 @@ def block_product(form: Format, m: int, split: Split, pdl: bool) -> Any:
         count, unit = (runs + 7) >> 3, warp  # There are never more warps than tiles.
         for i in range(results):
             totals[i] = 0
-        if pdl:
+        if pdl and not paired:
             ptx.let_next_start()
         load_tile(next_held, packed, ptx.block() * count + unit, lane)
+        if paired and lane == 0 and unit + warps < count:
+            second = (ptx.block() * count + unit + warps) * tile_words
+            ptx.prefetch_run(packed, second, 4 * tile_words)
         if pdl:  # The weights are on their way; all else may be the last launch's to write.
             ptx.wait_for_previous()
+        if paired:
+            ptx.let_next_start()
         load_x(next_x, next_figures, activations, unit, runs, lane)
         while True:
             for i in range(words):
@@ -268,19 +276,24 @@ def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
     return Kernel(kernel, 32 * split.warps, since=80, resident=split.resident, pdl=pdl)
 
 
-def choose(form: Format, n: int, k: int, m: int) -> Split:
+def choose(form: Format, n: int, k: int, m: int, pdl: bool) -> Split:
     """A warp for each tile if the registers allow, and else as many warps as they do.
 
-    With more blocks than multiprocessors, two must fit on each, or a few blocks too many would
-    take a whole second turn. The figures are the registers that a thread needs not to spill.
+    A few blocks too many would take a whole further turn, so as many are resident as leave the
+    fewest places idle. A job so small that its launches could overlap wholly gets half the warps,
+    so that they do. The figures are the registers that a thread needs not to spill.
     """
-    count, ragged = units_in(k), k % UNIT != 0
-    resident = 1 if blocks(n, tiles.ROWS) <= MULTIPROCESSORS else 2
-    room = REGISTERS // 32
+    count, ragged, room = units_in(k), k % UNIT != 0, REGISTERS // 32
+    share = blocks(n, tiles.ROWS) / driver.processors()
+    resident = 1 if share <= 1 else 2
+    if pdl and m == 1 and 1 < share <= 2 and 1 < count <= min(24 / share, 20):
+        return Split(blocks(count, 2), 2, False, ragged, paired=True)
     if not ragged and resident * count * (64 if m == 1 or form.bits in (4, 8) else 96) <= room:
         if m == 1 and 3 * count * 64 <= room:
             resident = 3
         return Split(count, resident, True, False)
+    if share > 2:
+        resident = min(2, 3, key=lambda each: each * math.ceil(share / each))
     most = room // (96 if m == 1 else 160) // 4 * 4 // resident
     return Split(blocks(count, blocks(count, most)), resident, False, ragged)
 
@@ -290,7 +303,7 @@ def variant(form: Format, pdl: bool, name: str, about: str) -> Variant:
     def launch(tiles: View, codes: View, scales: View, sums: View, out: View) -> Launch:
         n, k, m = problems.checked_sizes(form, codes, scales, sums, out)
         problems.check_packed("tiles", tiles, shape_of(n, k))
-        kernel = tensor_gemv(form, m, choose(form, n, k, m), pdl)
+        kernel = tensor_gemv(form, m, choose(form, n, k, m, pdl), pdl)
         return kernel.over(
             tiles.shape[0], tiles, codes, scales, sums, out, n, k, operands.pitch(out)
         )

@@ -13,7 +13,7 @@ from numba import cuda
 from perfkit.device import ptx, ptx_integer, ptx_random, ptx_shared
 from perfkit.device.inline import device_function
 from perfkit.device.kernel import Floats, Kernel, Words, specialized
-from perfkit.device.ptx import f32, i32
+from perfkit.device.ptx import f32, i32, i64, u32
 
 THREADS = 128
 # A persistent lane does this many walks on average. Its warp idles for a while after the last.
@@ -118,20 +118,19 @@ def shared_pool(every: int, each: int = WALKS_EACH) -> Kernel:
     They ask once in `every` steps. Loading, the edge's value and storing are done by whole warps.
     """
     jump, pool = jumper(), 32 * each
-    places = THREADS * each
+    places, size = THREADS * each, 3 * THREADS * each
 
     @device_function
     def schedule(
         starts: Any, estimates: Any, steps: Any, walks: int, epsilon: float, cap: int, seeds: Any
     ) -> None:
-        xs, ys = cuda.shared.array(places, f32), cuda.shared.array(places, f32)
-        counts = cuda.shared.array(places, i32)
+        held = cuda.shared.array(size, f32)  # Every x, every y, and every count of steps.
         lane, own, first = ptx.thread() & 31, (ptx.thread() >> 5) * pool, ptx.block() * places
         end = i32(max(min(own + pool, walks - first), own))
         for turn in range(each):
             at = own + 32 * turn + lane
             if at < end:
-                xs[at], ys[at] = ptx_integer.load_pair(starts, 2 * (first + at))
+                held[at], held[places + at] = ptx_integer.load_pair(starts, 2 * (first + at))
         ptx_shared.sync_warp()  # The pool is whole.
         x, y, gap, step, slot, waiting = f32(0), f32(0), f32(0), i32(0), end, i32(own)
         while True:
@@ -139,10 +138,14 @@ def shared_pool(every: int, each: int = WALKS_EACH) -> Kernel:
             ahead, asking = ptx_random.line_up(idle)
             if idle:
                 if slot < end:
-                    xs[slot], ys[slot], counts[slot] = x, y, step
+                    at = i64(
+                        u32(slot)
+                    )  # A signed index would be checked for counting from the end.
+                    held[at], held[places + at] = x, y
+                    held[2 * places + at] = ptx_integer.as_float(step)
                 slot, step, gap = i32(waiting + ahead), i32(0), f32(0)
                 if slot < end:
-                    x, y = xs[slot], ys[slot]
+                    x, y = held[i64(u32(slot))], held[places + i64(u32(slot))]
                     gap = distance(x, y)
             if asking == 32 and waiting >= end:
                 break
@@ -155,7 +158,8 @@ def shared_pool(every: int, each: int = WALKS_EACH) -> Kernel:
         for turn in range(each):
             at = own + 32 * turn + lane
             if at < end:
-                estimates[first + at], steps[first + at] = edge_value(xs[at], ys[at]), counts[at]
+                estimates[first + at] = edge_value(held[at], held[places + at])
+                steps[first + at] = ptx_integer.as_word(held[2 * places + at])
 
     return _kernel(schedule)
 
