@@ -1,13 +1,13 @@
 """`perfkit doctor`: what is installed, what the card is, and which recordings are stale."""
 
 import importlib.util
-import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
 
+from perfkit import cores
 from perfkit.errors import describe
 from perfkit.harness.recorder import installed
-from perfkit.project import notebooks, staleness
+from perfkit.project import notebooks, rehearsal
 from perfkit.runs import recordings
 
 NEEDED = ("numpy", "numba", "numba-cuda", "scipy", "pandas", "matplotlib", "papermill", "nbconvert")
@@ -29,10 +29,11 @@ def doctor() -> int:
         _line("CUDA", f"BROKEN: {describe(error)}")
         fine = False
     root = recordings.project_root()
-    held = [(each, recordings.find(root, each.name)) for each in notebooks.find(root, [])]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # Each check is a process.
+    found = map(notebooks.Notebook.read, notebooks.paths(root))
+    held = [(each, recordings.find(root, each.name, each.built_in)) for each in found]
+    with ThreadPoolExecutor(cores.count()) as pool:  # Each check is a process.
         checks = {
-            path: pool.submit(staleness.reasons, notebook, path)
+            path: pool.submit(rehearsal.staleness, notebook, path)
             for notebook, paths in held
             for path in paths.values()
         }
@@ -46,9 +47,7 @@ def doctor() -> int:
                     _line("", f"  {reason}")
                 fine &= not reasons
     if not fine:
-        print(
-            "\n`make stale` on a GPU records what is stale; `make lint` installs what is missing."
-        )
+        print("\n`perfkit report --stale` on a GPU records what is stale.")
     return 0 if fine else 1
 
 

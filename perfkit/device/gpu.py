@@ -40,6 +40,10 @@ def _of_context(context: int) -> "Gpu":
     return Gpu()
 
 
+def own_kernels(arch: int) -> list[Kernel]:
+    return [*service.kernels(arch), *tensor_roof.kernels(arch)]
+
+
 @functools.lru_cache(maxsize=1024)
 def _job_runner(compare: bool, grid: tuple[int, int], table: int, stream: int) -> Work:
     return service.run_jobs(compare).over(grid, Memory(table, 0)).bind(stream)
@@ -48,7 +52,7 @@ def _job_runner(compare: bool, grid: tuple[int, int], table: int, stream: int) -
 class Gpu(Device):
     def __init__(self) -> None:
         self.card, self.contexts = driver.card(), [driver.context()]
-        self.load([*service.kernels(self.card.arch), *tensor_roof.kernels(self.card.arch)])
+        self.load(own_kernels(self.card.arch))
         self.stream = driver.new_stream()
         self._ranks = [driver.Marker(self.stream)]
         self._wrapped: dict[tuple[str, int], Any] = {}

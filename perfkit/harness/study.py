@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,8 @@ class Orders:
     # A file to which a replay adds a line for whatever is missing or stale.
     notes_to: str | None = None
     quick: bool = False
+    # Nothing is measured or replayed. Each note pickles a kernel or a module that is needed.
+    plans: bool = False
     parameters: dict[str, Any] = field(default_factory=dict)
 
     def as_environment(self) -> dict[str, str]:
@@ -44,6 +47,12 @@ class Orders:
     @classmethod
     def from_environment(cls) -> "Orders":
         return cls(**json.loads(os.environ.get(ORDERS_VARIABLE, "{}")))
+
+
+def _needs(sweep: Sweep) -> list[str]:
+    needed = [kernel for _, kernel in sweep.kernels() if getattr(kernel, "recipe", None)]
+    needed += ["torch._inductor.compile_fx"] * any(v.library == "torch" for v in sweep.variants)
+    return [pickle.dumps(each).hex() for each in needed]
 
 
 class Study:
@@ -71,25 +80,28 @@ class Study:
             raise unknown("fallback", fallback, ("recording", "cpu"))
         self.name, self._orders = name, Orders.from_environment()
         self._options = Options("gpu", modes, warmup, rounds, seed, devices=devices)
-        cards = self._options.devices
-        found = "replaying" if self._orders.replay_from else find_device("gpu", cards)
-        if isinstance(found, str) and fallback == "cpu" and not self._orders.replay_from:
+        idle = self._orders.replay_from or self._orders.plans
+        found = "replaying" if idle else find_device("gpu", self._options.devices)
+        if isinstance(found, str) and fallback == "cpu" and not idle:
             found = find_device("cpu")
         self._measuring: Device | None = None if isinstance(found, str) else found
         self.live = self._measuring is not None
         if self._measuring:
             self._recorder = Recorder(self._measuring, self._orders.parameters)
             self._records = self._recorder.records
+        elif self._orders.plans:
+            self._recording = Recorder(None, {}).finish()
+            self._records = self._recording._records[:1]
         else:
             self._recording = load(
                 self._orders.replay_from or self._find_recording(gpu, str(found))
             )
             self._records = [self._recording._records[0], *self._recording._of_kind("roof")]
-            date = self._recording.info["started"][:10]
+            date = (self._recording.info.get("started") or "at an unknown date").partition("T")[0]
             self._tell(
                 f"nothing is measured: replaying the {self._recording.card}, recorded {date}"
             )
-        self.device: str = self._records[0]["card"]["kind"]
+        self.device: str = (self._records[0].get("card") or {}).get("kind", "gpu")
 
     def _find_recording(self, gpu: str | None, why: str) -> Path:
         held = recordings.find(recordings.project_root(), self.name)
@@ -134,7 +146,7 @@ class Study:
         else:
             records, notes = replay(self._recording, sweep.declaration(), self._changed())
             self._records += records
-            self._note(notes)
+            self._note(_needs(sweep) if self._orders.plans else notes)
         roofs = [record for record in self._records[:start] if record["record"] == "roof"]
         return Run([self._records[0], *roofs, *self._records[start:], *self._ending()])
 
@@ -143,6 +155,8 @@ class Study:
 
         A replay gives the recorded value without calling `fn`, or None if there is none.
         """
+        if self._orders.plans:
+            return None
         mark = fingerprint(fn)
         if self._measuring:
             emit = self._recorder.emit
@@ -162,7 +176,7 @@ class Study:
 
     def _changed(self) -> list[str]:
         """The parameters that `perfkit report` was given, and that the recording did not have."""
-        recorded = self._recording.info.get("parameters", {})
+        recorded = self._recording.info.get("parameters") or {}
         given = plain(self._orders.parameters, scrub=True)
         return [name for name, value in given.items() if value != recorded.get(name)]
 

@@ -146,17 +146,22 @@ class Sweep:
         finally:
             device.release()
 
+    def kernels(self, device: Device | None = None) -> list[tuple[str, Any]]:
+        """Each variant's name with each kernel that it needs, at the shapes that it can run."""
+        needed: dict[tuple[str, Any], None] = {}
+        for variant in self.variants:
+            for keys in (with_defaults(self.problem, shape) for shape in self.shapes):
+                if variant.kernels and not (device and why_skipped(variant, keys, device)):
+                    for kernel in calls.call(variant.kernels, variant.part("kernels"), keys):
+                        needed[variant.name, kernel] = None
+        return list(needed)
+
     def _compile(self, device: Device, emit: Emit) -> None:
         if device.card.kind != "gpu":
             return
-        needed = {}
-        for variant in self.variants:
-            for keys in (with_defaults(self.problem, shape) for shape in self.shapes):
-                if variant.kernels and not why_skipped(variant, keys, device):
-                    for kernel in calls.call(variant.kernels, variant.part("kernels"), keys):
-                        needed[variant.name, kernel] = kernel
+        needed = self.kernels(device)
         try:
-            cast("Gpu", device).load(list(needed.values()), self.options.progress)
+            cast("Gpu", device).load([kernel for _, kernel in needed], self.options.progress)
         except Exception:  # Each kernel is tried again at its gate, which blames the right variant.
             device.synchronize()
         for name, kernel in needed:

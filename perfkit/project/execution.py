@@ -2,9 +2,11 @@
 
 import json
 import logging
+import math
 import os
 import sys
 import tempfile
+import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +19,7 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 from perfkit.errors import UsageError, uncoloured
 from perfkit.harness.study import Orders
 from perfkit.project.notebooks import Notebook
-from perfkit.runs.recordings import CHECKOUT
+from perfkit.runs.recordings import PACKAGE, ROOT_VARIABLE, project_root
 
 KERNEL = "perfkit"
 # A cell is stopped after this many times its notebook's budget: slower cards need room.
@@ -41,7 +43,8 @@ class NotebookFailed(Exception):
 
 def execute(notebook: Notebook, parameters: Mapping[str, Any], orders: Orders) -> Any:
     """The notebook with its outputs. Its progress shows in the terminal."""
-    logging.getLogger("papermill").setLevel(logging.ERROR)
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    limit_s = math.ceil(TIME_LIMIT_FACTOR * notebook.budget_s)
     with tempfile.TemporaryDirectory(prefix="perfkit-") as name, _own_kernel(Path(name), orders):
         source = Path(name) / "notebook.ipynb"  # papermill reads braces in a path as a template.
         nbformat.write(notebook.content(), source)
@@ -52,11 +55,11 @@ def execute(notebook: Notebook, parameters: Mapping[str, Any], orders: Orders) -
                 dict(parameters),
                 kernel_name=KERNEL,
                 language="python",
-                cwd=notebook.path.parent,
+                cwd=notebook.folder,
                 progress_bar=False,
                 request_save_on_cell_execute=False,
                 stderr_file=sys.stderr,
-                execution_timeout=int(TIME_LIMIT_FACTOR * notebook.budget_s),
+                execution_timeout=limit_s,
                 extra_arguments=["--HistoryManager.enabled=False", "--log-level=ERROR"],
             )
         except papermill.PapermillExecutionError as error:
@@ -65,8 +68,11 @@ def execute(notebook: Notebook, parameters: Mapping[str, Any], orders: Orders) -
             cell = "\n".join(f"    {line}" for line in error.source.splitlines()[:8])
             last = uncoloured("\n".join(error.traceback[-2:])).strip()
             raise NotebookFailed(f"cell {error.exec_count} failed:\n{cell}\n{last}") from None
-        except CellTimeoutError:
-            raise NotebookFailed("a cell passed its time limit") from None
+        except CellTimeoutError as error:
+            cell = textwrap.indent(str(error).partition("-" * 19)[2].strip("-\n"), "    ")
+            raise NotebookFailed(
+                f"this cell passed its time limit of {limit_s} s:\n{cell}"
+            ) from None
         except DeadKernelError:
             raise NotebookFailed("its process died") from None
 
@@ -74,9 +80,10 @@ def execute(notebook: Notebook, parameters: Mapping[str, Any], orders: Orders) -
 def child_environment(orders: Orders) -> dict[str, str]:
     """A child starts in another folder, and must find this perfkit even if it is not installed."""
     paths = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
-    paths += [] if "-packages" in CHECKOUT.name else [str(CHECKOUT)]
+    paths += [] if "-packages" in PACKAGE.parent.name else [str(PACKAGE.parent)]
     memory = {name: os.environ.get(name, value) for name, value in KEEP_MEMORY.items()}
-    return {"PYTHONPATH": os.pathsep.join(paths), **memory, **orders.as_environment()}
+    places = {"PYTHONPATH": os.pathsep.join(paths), ROOT_VARIABLE: str(project_root())}
+    return {**places, **memory, **orders.as_environment()}
 
 
 @contextmanager

@@ -2,6 +2,9 @@
 
 import ast
 import copy
+import json
+import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +13,11 @@ from typing import Any
 import nbformat
 
 from perfkit.errors import UsageError, describe, unknown
+from perfkit.runs.recordings import BUILT_IN, project_root
 
 # A notebook with no budget of its own, in seconds on an H200.
 BUDGET_S = 120
+TEMPLATE = "your_kernel"
 
 
 @dataclass(frozen=True)
@@ -28,15 +33,25 @@ class Notebook:
     @classmethod
     def read(cls, path: Path) -> "Notebook":
         try:
-            return cls(path.resolve(), nbformat.reads(path.read_text("utf-8-sig"), 4))
-        except OSError:
-            raise
+            found = cls(path.resolve(), nbformat.reads(path.read_text("utf-8-sig"), 4))
+            if not 0 < found.budget_s < 1e9:
+                raise ValueError("its budget_s must be a number of seconds over 0")
+            return found
         except Exception as error:
-            raise UsageError(f"{path} is not a notebook: {describe(error, 120)}") from None
+            raise UsageError(f"Cannot read the notebook {path}: {describe(error, 120)}") from None
 
     @property
     def name(self) -> str:
         return self.path.stem
+
+    @property
+    def built_in(self) -> bool:
+        return self.path.parent == BUILT_IN / "notebooks"
+
+    @property
+    def folder(self) -> Path:
+        """Where it runs. A built-in notebook runs in the user's project."""
+        return project_root() if self.built_in else self.path.parent
 
     def content(self) -> Any:
         return copy.deepcopy(self._content)
@@ -67,16 +82,45 @@ class Notebook:
         return {name: value for name, value in values.items() if not name.startswith("_")}
 
 
-def find(root: Path, names: Sequence[str]) -> list[Notebook]:
-    """Notebooks by name or by path. With no names, all of the project's, the shortest first."""
-    known = {path.stem: path for path in sorted((root / "notebooks").glob("*.ipynb"))}
-    paths = [] if names else list(known.values())
+def _by_name(folder: Path) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(folder.glob("*.ipynb"))}
+
+
+def home(root: Path) -> Path:
+    """The folder of the project's own notebooks."""
+    return root / "notebooks" if (root / "notebooks").is_dir() else root
+
+
+def paths(root: Path, names: Sequence[str] = ()) -> list[Path]:
+    """By name or by path. With no names: all of the project's, or else all the built-in ones."""
+    own, built_in = _by_name(home(root)), _by_name(BUILT_IN / "notebooks")
+    known, found = built_in | _by_name(Path.cwd()) | own, []
     for name in names:
-        if name.endswith(".ipynb") and Path(name).is_file():
-            paths.append(Path(name))
+        if name.endswith(".ipynb") and os.path.isfile(name):
+            found.append(Path(name))
         elif name.removesuffix(".ipynb") in known:
-            paths.append(known[name.removesuffix(".ipynb")])
+            found.append(known[name.removesuffix(".ipynb")])
         else:
             raise unknown("notebook", name, known)
-    found = [Notebook.read(path) for path in dict.fromkeys(path.resolve() for path in paths)]
-    return found if names else sorted(found, key=lambda notebook: notebook.budget_s)
+    return list(dict.fromkeys(path.resolve() for path in found or (own or built_in).values()))
+
+
+def create(name: str) -> int:
+    """`perfkit new`: the tutorial, as a study of this name."""
+    path = Path(name.removesuffix(".ipynb") + ".ipynb")
+    if not path.name.removesuffix(".ipynb").strip(". ") or not name.isprintable():
+        raise UsageError(f"{name!r} is no name for a notebook. Try `perfkit new mine`.")
+    content = Notebook.read(BUILT_IN / "notebooks" / f"{TEMPLATE}.ipynb").content()
+    for cell in content.cells:
+        cell.source = cell.source.replace(
+            f'"{TEMPLATE}"', json.dumps(path.stem, ensure_ascii=False)
+        )
+    content.metadata.perfkit.budget_s = BUDGET_S
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            nbformat.write(content, file)
+    except FileExistsError:
+        raise UsageError(f"{path} exists, and was left as it is. Choose another name.") from None
+    print(f"Wrote {path}. Edit it in JupyterLab, or run: perfkit report {shlex.quote(str(path))}")
+    return 0

@@ -3,6 +3,7 @@
 papermill only warns of an unknown name, and would pass `false` or `1e-3` on as text.
 """
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,14 +13,34 @@ import yaml
 
 from perfkit.errors import UsageError, describe
 
+MOST_BYTES, DEEPEST = 1 << 20, 16
+TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
+    ["false", "no", "off", "0"], False
+)
+
+
+def _as_text(source: str | bytes) -> Any:
+    """YAML whose plain values all stay text, so that `no` and `1.10` can still be names."""
+    if len(source) > MOST_BYTES:
+        raise ValueError(f"it is over {MOST_BYTES >> 20} MiB, which is the limit")
+    depth = 0
+    for event in yaml.parse(source):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
+            event, yaml.CollectionEndEvent
+        )
+        if depth > DEEPEST or isinstance(event, yaml.AliasEvent):
+            raise ValueError(f"it may not use aliases, or nest over {DEEPEST} deep")
+    return yaml.load(source, yaml.BaseLoader)
+
 
 def gather(file: Path | None, assignments: Sequence[str]) -> dict[str, Any]:
     """Values as they were given. A `-p` wins over the file."""
     given: dict[str, Any] = {}
     if file is not None:
         try:
-            loaded = yaml.safe_load(file.read_bytes())
-        except (OSError, yaml.YAMLError, RecursionError) as error:
+            with file.open("rb") as opened:
+                loaded = _as_text(opened.read(MOST_BYTES + 1))
+        except (OSError, ValueError, yaml.YAMLError) as error:
             raise UsageError(f"Cannot read {file}: {describe(error)}") from None
         if not isinstance(loaded, dict | None):
             raise UsageError(f"{file} must hold lines such as `rounds: 40`.")
@@ -38,35 +59,58 @@ def changed(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, 
     for name in (name for name in given if name in defaults):
         try:
             values[name] = _like(defaults[name], given[name])
-        except (TypeError, ValueError, OverflowError, yaml.YAMLError):
+        except (KeyError, TypeError, ValueError, OverflowError, yaml.YAMLError):
             example = f"{defaults[name]!r:.80}"
-            raise UsageError(f"{name} takes a value like {example}, not {given[name]!r}.") from None
+            raise UsageError(
+                f"{name} takes a value like {example}, not {given[name]!r:.200}."
+            ) from None
     return {name: value for name, value in values.items() if value != defaults[name]}
 
 
 def _like(default: Any, value: Any) -> Any:
-    if isinstance(default, str):
-        return str(value)
     if isinstance(default, list | tuple):
         if isinstance(value, str):
-            value = yaml.safe_load(value if value.lstrip().startswith("[") else f"[{value}]")
+            value = _as_text(value if value.lstrip().startswith("[") else f"[{value}]")
         items = value if isinstance(value, list) else [value]
         return [_like(default[0] if default else None, item) for item in items]
-    if isinstance(value, str):
-        value = yaml.safe_load(value)
-    if isinstance(default, dict) and isinstance(value, dict):
-        example = next(iter(default.values()), None)
-        return {key: _like(default.get(key, example), item) for key, item in value.items()}
-    if default is None or (isinstance(default, bool) and isinstance(value, bool)):
-        return value
-    if (
-        isinstance(default, bool | dict)
-        or isinstance(value, bool)
-        or not math.isfinite(float(value))
-    ):
+    if isinstance(default, dict):
+        value, example = (
+            _as_text(value) if isinstance(value, str) else value,
+            [*default.values(), None][0],
+        )
+        return {key: _like(default.get(key, example), item) for key, item in dict.items(value)}
+    if default is None:
+        return _untyped(
+            _as_text(value)
+            if str(value).lstrip().startswith(("[", "{")) and isinstance(value, str)
+            else value
+        )
+    if not isinstance(value, str):
         raise ValueError
-    if isinstance(default, float) or isinstance(value, int):
-        return type(default)(value)
-    if not float(value).is_integer():
+    if isinstance(default, bool):
+        return TRUTHS[value.strip().lower()]
+    if isinstance(default, int | float):
+        found = _number(value)
+        if isinstance(default, int) and found != int(found):
+            raise ValueError
+        return type(default)(found)
+    return value
+
+
+def _number(text: str) -> int | float:
+    with contextlib.suppress(ValueError):
+        return int(text)
+    if not math.isfinite(found := float(text)):
         raise ValueError
-    return int(float(value))
+    return found
+
+
+def _untyped(value: Any) -> Any:
+    """For a parameter whose default has no type to go by: None, or an empty list."""
+    if isinstance(value, list):
+        return [_untyped(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _untyped(item) for key, item in value.items()}
+    with contextlib.suppress(ValueError):
+        return _number(value)
+    return {"true": True, "false": False, "null": None}.get(value.lower(), value)

@@ -1,9 +1,9 @@
 """`perfkit report`: decides what each notebook measures or replays, and where that is written."""
 
 import glob
-import os
 import shlex
 import sys
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from perfkit.errors import UsageError, unknown
+from perfkit import cores
+from perfkit.errors import UsageError, describe, unknown
 from perfkit.harness.study import Orders
-from perfkit.project import notebooks, parameters, staleness
+from perfkit.project import files, index, notebooks, parameters, rehearsal
 from perfkit.project.execution import NotebookFailed, execute
 from perfkit.project.notebooks import Notebook
 from perfkit.report import pages, verdicts
@@ -54,9 +55,8 @@ def report(request: Request) -> int:
     from perfkit.device import driver
 
     root = recordings.project_root()
-    chosen = notebooks.find(root, request.names)
-    if not chosen:
-        raise UsageError("There is no notebook here: name one, or make a folder notebooks/.")
+    chosen, codes = _readable(notebooks.paths(root, request.names), alone=len(request.names) == 1)
+    chosen = chosen if request.names else sorted(chosen, key=lambda notebook: notebook.budget_s)
     known = {name: None for notebook in chosen for name in notebook.defaults()}
     for name in (name for name in request.given if name not in known):
         raise unknown("parameter", name, known)
@@ -67,22 +67,66 @@ def report(request: Request) -> int:
         print(f"Nothing was measured on a GPU ({no_gpu}). Its reports come from the recorded runs.")
     if request.stale and not tasks:
         print("No recording is stale.")
-    codes = [_perform(task, request, root) for task in tasks]
-    for base in dict.fromkeys(task.base for task in tasks if task.page.exists()):
-        _write(base / "reports" / "index.html", pages.index(base / "reports"))
+    ahead = [(task.notebook, task.parameters) for task in tasks if task.notebook.built_in]
+    if card and len(ahead) > 1 and not request.quick:
+        rehearsal.compile_ahead(ahead, driver.card().arch)
+    states: dict[Path, dict[tuple[str, str], str]] = {}
+    for task in tasks:
+        code, state = _perform(task, (request.out or root / "build").resolve(), request.quick)
+        codes.append(code)
+        if state:
+            states.setdefault(task.base, {})[task.card, task.notebook.name] = state
+    for base, known_states in states.items():
+        all_states = (
+            _other_states(root, known_states) | known_states if base == root else known_states
+        )
+        with files.locked((request.out or root / "build") / "drafts"):
+            index.write(base / "reports", all_states)
     return max(codes, default=0)
+
+
+def _readable(paths: Sequence[Path], alone: bool) -> tuple[list[Notebook], list[int]]:
+    """A notebook that cannot even be read counts as failed, and the others go on."""
+    found, codes = [], []
+    for path in paths:
+        try:
+            notebook = Notebook.read(path)
+            notebook.defaults()
+            found.append(notebook)
+        except UsageError as error:
+            if alone:
+                raise
+            print(f"{path.stem}: {error}", file=sys.stderr)
+            codes.append(1)
+    return found, codes
+
+
+def _other_states(root: Path, known: index.States) -> dict[tuple[str, str], str]:
+    """The staleness of the reports that were there before."""
+
+    def state(key: tuple[str, str]) -> str | None:
+        try:
+            notebook = Notebook.read(*notebooks.paths(root, [key[1]]))
+            recording = recordings.find(root, key[1], notebook.built_in)[key[0]]
+        except (UsageError, KeyError):
+            return None
+        return "stale" if rehearsal.is_stale(notebook, recording) else "current"
+
+    keys = [(path.parent.name, path.stem) for path in index.held(root / "reports")]
+    keys = [key for key in keys if key not in known]
+    return {key: found for key, found in zip(keys, cores.each(state, keys), strict=True) if found}
 
 
 def _tasks(notebook: Notebook, request: Request, root: Path, card: str | None) -> Iterator[Task]:
     changes = parameters.changed(request.given, notebook.defaults())
     # data/ and reports/ hold only the project's own notebooks, as they are committed.
-    own = notebook.path.parent == (root / "notebooks").resolve()
+    own = notebook.built_in or notebook.path.parent == notebooks.home(root).resolve()
     scratch = request.out or root / "build"
     base = scratch if changes or request.quick or request.out or not own else root
-    held = recordings.find(root, notebook.name)
+    held = recordings.find(root, notebook.name, notebook.built_in)
     if request.stale:
         relevant = {name: path for name, path in held.items() if card in (None, name)}
-        if relevant and not any(staleness.reasons(notebook, path) for path in relevant.values()):
+        if relevant and not any(rehearsal.staleness(notebook, path) for path in relevant.values()):
             return
     if card:
         yield Task(notebook, changes, card, base)
@@ -99,66 +143,50 @@ def _tasks(notebook: Notebook, request: Request, root: Path, card: str | None) -
         print(f"{notebook.name}: no recording, so no report.")
 
 
-def _perform(task: Task, request: Request, root: Path) -> int:
+def _perform(task: Task, scratch: Path, quick: bool) -> tuple[int, str]:
+    """The exit code, and whether the new report is "current" or "stale", if there is one."""
     name, began = task.notebook.name, time.monotonic()
-    # A new recording waits beside build/'s until its notebook has run to the end.
-    draft = (
-        (request.out or root / "build").resolve()
-        / "drafts"
-        / f"{name}.{uuid.uuid4().hex[:6]}.jsonl"
-    )
-    flags = ["--quick"] * request.quick
-    flags += [word for key, value in task.parameters.items() for word in ("-p", f"{key}={value}")]
-    recorded = {**task.notebook.defaults(), **task.parameters}
-    recorded["command"] = shlex.join(["perfkit", "report", name, *flags])
-    orders = Orders(str(draft), None, None, request.quick, recorded)
-    if task.recording:
-        orders = Orders(replay_from=str(task.recording.resolve()), parameters=task.parameters)
-    else:
+    # A new recording waits here until its notebook has run to the end.
+    draft = scratch / "drafts" / f"{name}.{uuid.uuid4().hex[:12]}.jsonl"
+    if not task.recording:
         print(f"{name}: measuring on the {task.card}.", flush=True)
     try:
-        executed = execute(task.notebook, task.parameters, orders)
+        with tempfile.NamedTemporaryFile(prefix="perfkit-") as notes:
+            executed = execute(
+                task.notebook, task.parameters, _orders(task, draft, notes.name, quick)
+            )
+            state = "stale" if notes.read() else "current"
         if any(draft.parent.glob(f"{glob.escape(draft.name)}*.partial")):
             raise NotebookFailed(
                 "its study is unfinished: call study.finish() after the last sweep"
             )
-    except NotebookFailed as failure:
-        print(f"{name}: {failure}", file=sys.stderr)
+        page, source = pages.render(executed, name), draft if draft.exists() else task.recording
+        faults = verdicts.unexpected(load(source)) if source else []
+        with files.locked(draft.parent):
+            if source == draft:
+                files.replace(task.data, draft.read_bytes())
+            files.replace(task.page, page)
+    except Exception as error:
+        foreseen = isinstance(error, NotebookFailed)
+        print(f"{name}: {error if foreseen else describe(error)}", file=sys.stderr)
         for kept in draft.parent.glob(f"{glob.escape(draft.name)}*"):
-            print(f"{name}: what was measured is kept in {_shown(kept)}.", file=sys.stderr)
-        return failure.exit_code
-    measured = draft.exists()
-    page = pages.render(executed, name)
-    if measured:
-        _write(task.data, draft.read_bytes())
-        draft.unlink()
-    _write(task.page, page)
+            print(f"{name}: what was measured is kept in {files.shown(kept)}.", file=sys.stderr)
+        return getattr(error, "exit_code", 1), ""
+    draft.unlink(missing_ok=True)
     seconds, budget = time.monotonic() - began, task.notebook.budget_s
-    over = f", over its budget of {budget:g} s" if measured and seconds > budget else ""
-    print(f"{name}: wrote {_shown(task.page)} in {seconds:.0f} s{over}.", flush=True)
-    faults = verdicts.unexpected(load(task.data)) if measured or task.recording else []
+    over = f", over its budget of {budget:g} s" if source == draft and seconds > budget else ""
+    print(f"{name}: wrote {files.shown(task.page)} in {seconds:.0f} s{over}.", flush=True)
     for fault in faults:
         print(f"{name}: {fault}.", file=sys.stderr)
-    return 1 if faults else 0
+    return int(bool(faults)), state
 
 
-def _write(path: Path, content: str | bytes) -> None:
-    """Replaces a file in one step, so that nobody ever sees half of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:6]}.partial")
-    try:
-        with draft.open("wb") as file:
-            file.write(content.encode("utf-8", "replace") if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _shown(path: Path) -> Path:
-    return (
-        path.resolve().relative_to(Path.cwd())
-        if path.resolve().is_relative_to(Path.cwd())
-        else path
-    )
+def _orders(task: Task, draft: Path, notes: str, quick: bool) -> Orders:
+    if task.recording:
+        recording = str(task.recording.resolve())
+        return Orders(replay_from=recording, notes_to=notes, parameters=task.parameters)
+    flags = ["--quick"] * quick
+    flags += [word for key, value in task.parameters.items() for word in ("-p", f"{key}={value}")]
+    command = shlex.join(["perfkit", "report", task.notebook.name, *flags])
+    recorded = {**task.notebook.defaults(), **task.parameters, "command": command}
+    return Orders(record_to=str(draft), quick=quick, parameters=recorded)

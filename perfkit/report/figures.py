@@ -6,14 +6,20 @@ import io
 import itertools
 import math
 import textwrap
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import matplotlib.figure
 import matplotlib.ticker
 from matplotlib.axes import Axes
+from matplotlib.font_manager import findfont, get_font
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from perfkit.report import verdicts
+from perfkit.report.markup import printable
 
 if TYPE_CHECKING:
     from perfkit.runs.run import Run
@@ -24,6 +30,7 @@ GREY, INK = "#8a8a8a", "#333333"
 # Okabe and Ito's colours and then Tol's, which readers with colour blindness can tell apart.
 COLOURS = ["#56b4e9", "#0072b2", "#009e73", "#e69f00", "#d55e00", "#cc79a7", "#332288", "#999933"]
 MARKERS = "osD^vP"
+NO_ROWS = "No row was timed."
 
 
 class Figure(matplotlib.figure.Figure):
@@ -32,26 +39,43 @@ class Figure(matplotlib.figure.Figure):
     description = ""
 
     def _repr_html_(self) -> str:
-        image = io.BytesIO()
-        self.savefig(image, format="png", dpi=DPI, metadata={"Software": None})
-        source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+        image, drawable = io.BytesIO(), get_font(findfont("sans")).get_charmap()
+        letters = {ord(letter) for text in self.findobj(Text) for letter in text.get_text()}
+        if letters - {ord("\n")} <= drawable.keys():
+            kind = "png"
+            self.savefig(image, format="png", dpi=DPI, metadata={"Software": None})
+        else:  # The font lacks a letter, such as a Chinese one, so the browser must draw the text.
+            kind = "svg+xml"
+            as_text = matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "perfkit"})
+            with as_text, warnings.catch_warnings(action="ignore"):
+                self.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+        source = f"data:image/{kind};base64,{base64.b64encode(image.getvalue()).decode()}"
         return f'<img style="max-width:100%" alt="{html.escape(self.description)}" src="{source}">'
 
 
 def literal(text: str) -> str:
     """Text that matplotlib will not read as mathematics."""
-    return str(text).replace("$", r"\$")
+    return printable(str(text)).replace("$", r"\$")
 
 
 def figure(
     run: "Run", title: str, mode: str, panels: int = 1, height: float = 3.4, columns: int = 2
 ) -> tuple[Figure, list[Axes]]:
     """A figure whose title names the card and the mode, and its panels, each `height` inches."""
+    description = f"{title} · {run.card}" + (f", {mode}" if mode else "")
+    return blank(
+        ". ".join(filter(None, [description, verdicts.caveat(run)])), panels, height, columns
+    )
+
+
+def blank(
+    description: str, panels: int = 1, height: float = 3.4, columns: int = 2
+) -> tuple[Figure, list[Axes]]:
     columns = min(columns, max(panels, 1))
     rows = math.ceil(max(panels, 1) / columns)
     made = Figure(figsize=(WIDTH_INCHES, rows * height + 0.9), layout="constrained")
-    made.description = f"{title} · {run.card}" + (f", {mode}" if mode else "")
-    heading = "\n".join(textwrap.wrap(made.description, 100))
+    made.description = printable(description)
+    heading = "\n".join(textwrap.wrap(made.description, 92))
     made.suptitle(literal(heading), x=0.01, ha="left", fontsize=11, fontweight="bold", color=INK)
     axes = [made.add_subplot(rows, columns, at + 1) for at in range(max(panels, 1))]
     for panel in axes:

@@ -4,7 +4,8 @@ import html
 import math
 import numbers
 import re
-from collections.abc import Iterable, Mapping
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,9 @@ import pandas as pd
 
 NOTHING = "–"
 MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|$~&#!@]|(?<![^\W_])_|_(?![^\W_])|^[-+=]")
+UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+# GitHub takes 65,536 characters in a comment.
+COMMENT_LENGTH = 60_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,8 +53,20 @@ def number(value: Any, unit: str = "") -> str:
     return (f"{value:#.3g}" if value else "0") + unit
 
 
+def printable(text: str) -> str:
+    """Control characters would steer a terminal, and half of a surrogate pair cannot be written."""
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def _line(text: Any) -> str:
-    return " ".join(str(text).split())
+    return printable(" ".join(str(text).split()))
+
+
+def _width(text: str) -> int:
+    """The columns that a terminal gives it."""
+    if text.isascii():
+        return len(text)
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
 
 
 def _markdown(text: str) -> str:
@@ -67,12 +83,19 @@ def say(text: str, kind: str = "") -> Block:
     return Block(f"<p{style}>{html.escape(text)}</p>", _markdown(text), text)
 
 
-def bullets(items: Iterable[str]) -> Block:
+def heading(text: str) -> Block:
+    text = _line(text)
+    return Block(f"<h2>{html.escape(text)}</h2>", f"### {_markdown(text)}", text)
+
+
+def bullets(items: Iterable[str], kind: str = "") -> Block:
     lines = [_line(item) for item in items]
     if not lines:
         return Block()
     return Block(
-        "<ul>" + "".join(f"<li>{html.escape(line)}</li>" for line in lines) + "</ul>",
+        (f'<ul class="{kind}">' if kind else "<ul>")
+        + "".join(f"<li>{html.escape(line)}</li>" for line in lines)
+        + "</ul>",
         "\n".join(f"- {_markdown(line)}" for line in lines),
         "\n".join(f"- {line}" for line in lines),
     )
@@ -119,11 +142,12 @@ def table(rows: pd.DataFrame | Iterable[Mapping[str, Any]], group: int = 0) -> B
         inner = "".join(f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for c, s in parts)
         return f"<tr{rule}>{inner}</tr>"
 
-    widths = [max(len(row[at]) for row in [head, *body]) for at in range(len(head))]
+    widths = [max(_width(row[at]) for row in [head, *body]) for at in range(len(head))]
 
     def text_row(row: list[str]) -> str:
-        parts = zip(row, widths, right, strict=True)
-        return "  ".join(c.rjust(w) if r else c.ljust(w) for c, w, r in parts).rstrip()
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        parts = zip(row, gaps, right, strict=True)
+        return "  ".join(gap + c if r else c + gap for c, gap, r in parts).rstrip()
 
     rows_html = "".join(html_row(row, "td") for row in body)
     escaped = [[_markdown(cell) for cell in row] for row in [head, *body]]
@@ -134,6 +158,25 @@ def table(rows: pd.DataFrame | Iterable[Mapping[str, Any]], group: int = 0) -> B
         "\n".join(f"| {' | '.join(row)} |" for row in escaped),
         "\n".join(text_row(row) for row in [head, *body]),
     )
+
+
+def comment(make: Callable[[int | None], Block]) -> str:
+    """Markdown that fits a pull request's comment. `make(most)` lists at most that many rows."""
+    for most in (None, 400, 200, 100, 50, 20, 5):
+        if len(text := make(most).markdown) <= COMMENT_LENGTH:
+            return text
+    return text[:COMMENT_LENGTH].rpartition("\n")[0] + "\n\nThe rest does not fit a comment."
+
+
+def csv(frame: pd.DataFrame) -> str:
+    """Unrounded. A spreadsheet would run text that starts like a formula, so that gets a `'`."""
+
+    def guarded(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+    return str(frame.astype(object).map(guarded).to_csv(index=False, lineterminator="\n"))
 
 
 def targets(*rows: tuple[str, float, str, float]) -> Block:

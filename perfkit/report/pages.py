@@ -1,19 +1,19 @@
-"""Executed notebooks as single HTML files that load nothing, and the index of those files."""
+"""Executed notebooks as single HTML files that load nothing."""
 
 import html
 import re
-import urllib.parse
 from pathlib import Path
 from typing import Any
 
-import nbformat
-from nbconvert import HTMLExporter
-
 TEMPLATES = Path(__file__).parent / "templates"
+GENERATOR = '<meta name="generator" content="perfkit">'
 
 
 def render(notebook: Any, name: str) -> str:
     """The same notebook always gives the same bytes: no ids, counts or times reach the page."""
+    import nbformat
+    from nbconvert import HTMLExporter
+
     exporter = HTMLExporter(
         template_name="base",
         template_file="report.html.j2",
@@ -27,31 +27,32 @@ def render(notebook: Any, name: str) -> str:
     body, _ = exporter.from_notebook_node(notebook)
     heading = re.search(r"<h1[^>]*>(.*?)(?:<a class=\"anchor-link\"|</h1>)", body, re.S)
     title = re.sub(r"<[^>]*>", "", heading[1]) if heading else html.escape(name)
-    return _page(title, body)
-
-
-def index(folder: Path) -> str:
-    """Links to every report under `folder`, with its title and where it was recorded."""
-    items = []
-    for path in sorted(folder.glob("*/*.html"), key=lambda path: (path.stem, path.parent.name)):
-        text = path.read_text("utf-8", errors="replace")
-        title = re.search(r"<title>(.*?)</title>", text, re.S)
-        origin = re.search(r'<p class="note">Recorded on [^<]*</p>', text)
-        link = urllib.parse.quote(f"{path.parent.name}/{path.name}")
-        items.append(
-            f'<li><a href="{link}">{html.escape(path.stem)}</a>: {title[1] if title else ""}'
-            f"{origin[0] if origin else ''}</li>"
-        )
-    return _page(
-        "perfkit reports", "<h1>perfkit reports</h1>\n<ul>\n" + "\n".join(items) + "\n</ul>"
+    return page(
+        title,
+        body.replace("</h1>", "</h1>\n" + _contents(body), 1)
+        if heading
+        else _contents(body) + body,
     )
 
 
-def _page(title: str, body: str) -> str:
+def _contents(body: str) -> str:
+    sections = re.findall(r'<h2 id="([^"]*)">(.*?)<a class="anchor-link"', body, re.S)
+    links = (
+        f'<li><a href="#{mark}">{re.sub(r"<[^>]*>", "", text)}</a></li>' for mark, text in sections
+    )
+    return f'<nav aria-label="Contents"><ul>{"".join(links)}</ul></nav>' if sections else ""
+
+
+def is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return GENERATOR.encode() in file.read(400)
+
+
+def page(title: str, body: str) -> str:
     style = (TEMPLATES / "report.css").read_text("utf-8")
     return (
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{title}</title>\n<style>\n{style}</style>\n</head>\n"
+        f"{GENERATOR}\n<title>{title}</title>\n<style>\n{style}</style>\n</head>\n"
         f"<body>\n<main>\n{body.strip()}\n</main>\n</body>\n</html>\n"
     )

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from perfkit.report import figures
-from perfkit.report.figures import GREY, INK, Figure, literal
+from perfkit.report.figures import GREY, INK, NO_ROWS, Figure, literal
 from perfkit.report.markup import number
 from perfkit.runs.frame import KEY
 from perfkit.runs.records import MODES
@@ -16,7 +16,6 @@ from perfkit.runs.records import MODES
 if TYPE_CHECKING:
     from perfkit.runs.run import Run
 
-NO_ROWS = "No row was timed."
 PROBLEM_MARKERS = "osD^vPX*<>"
 ROOF_TITLES = {"dram_read": "DRAM read", "dram_copy": "DRAM copy", "l2": "L2", "fp32": "FP32"}
 ROOF_TITLES |= {"int8": "int8 tensor cores", "bf16": "bfloat16 tensor cores"}

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from perfkit.runs.run import Run
     from perfkit.runs.versus import Versus
 
+LAUNCH_FACTS = ("blocks", "threads", "registers", "local_bytes")
+
 
 def _ratio(row: Any) -> str:
     if pd.isna(row["speedup"]):
@@ -28,7 +30,7 @@ def _share(row: Any) -> str:
 
 
 def _whole(value: Any) -> int | None:
-    return None if pd.isna(value) else int(value)
+    return value if isinstance(value, int) else None
 
 
 def versus(found: "Versus") -> Block:
@@ -53,14 +55,18 @@ class Sections:
         self._run, self._frame = run, run.frame
         self._headlines = run.frame[run.frame["headline"]]
 
-    def summary(self) -> Block:
-        return self.provenance() + self.verdict() + self.table()
+    def summary(self, every_mode: bool = False, most: int | None = None) -> Block:
+        return self.provenance() + self.verdict() + self.table(every_mode, most)
+
+    def caveat(self) -> Block:
+        """Nothing, unless ranks shared a card. Then it belongs under every table."""
+        return say(text, "note") if (text := verdicts.caveat(self._run)) else Block()
 
     def provenance(self) -> Block:
         """Where and when it was recorded, and every reason for doubt."""
         info = self._run.info
         when = (
-            str(info.get("started", "an unknown date"))
+            str(info.get("started") or "an unknown date")
             .replace("T", " at ")
             .replace("+00:00", " UTC")
         )
@@ -72,9 +78,9 @@ class Sections:
     def verdict(self) -> Block:
         """For each problem: the fastest variant, its worst shape, and its share of the roof."""
         problems = self._headlines.groupby("problem", sort=False)
-        return bullets(verdicts.verdict(problem, rows) for problem, rows in problems)
+        return bullets((verdicts.verdict(problem, rows) for problem, rows in problems), "verdict")
 
-    def table(self, every_mode: bool = False) -> Block:
+    def table(self, every_mode: bool = False, most: int | None = None) -> Block:
         """The headline rows, or all rows, with the reasons for those that have no time."""
         frame = self._frame if every_mode else self._headlines
         rows = (
@@ -89,15 +95,19 @@ class Sections:
                 if row["status"] != "ok"
                 else row["verdict"] or _why_none(row),
             }
-            for row in frame.to_dict("records")
+            for row in frame[:most].to_dict("records")
         )
         own = self._frame[self._frame["variant"].isin(self._own_tolerances())]
         notes = dict.fromkeys(own["variant"] + " has a tolerance of its own: " + own["tolerance"])
-        return table(rows, group=2) + bullets([*self._reasons(frame), *notes])
+        left = len(frame) - len(frame[:most])
+        more = [f"{left:,} more rows are left out."] * bool(left)
+        return (
+            table(rows, 2) + self.caveat() + bullets([*more, *self._reasons(frame)[:most], *notes])
+        )
 
     def _own_tolerances(self) -> set[str]:
         declared = (each for entry in self._run._entries for each in entry.variants.values())
-        return {each["name"] for each in declared if each["tolerance"]}
+        return {each["name"] for each in declared if each.get("tolerance")}
 
     @staticmethod
     def _reasons(frame: pd.DataFrame) -> list[str]:
@@ -146,7 +156,7 @@ class Sections:
                 }
             )
         failed = self._headlines[self._headlines["status"] == "failed"]
-        return table(rows, group=1) + bullets(self._reasons(failed))
+        return table(rows, group=1) + self.caveat() + bullets(self._reasons(failed))
 
     def modes(self) -> Block:
         """Times in every mode side by side, marked where they lie under the dispatch floor."""
@@ -161,15 +171,14 @@ class Sections:
                 row[f"{mode} µs"] = number(us, " †" if mode in GPU_MODES and us < floor else "")
             rows.append(row | {f"{mode} GB/s": rate for mode, rate in by_mode["gb_s"].items()})
         if pd.isna(floor):
-            return say("The dispatch floor needs the solo mode, which was not timed.") + table(
-                rows, 2
-            )
+            note = "The dispatch floor needs the solo mode, which was not timed."
+            return say(note) + table(rows, group=2) + self.caveat()
         note = (
             f"The dispatch floor, the median of all solo times here, is {number(floor, ' µs')}. "
             "A † marks a time on the GPU that lies under it: a host's clock around that kernel "
             "sees mostly dispatch."
         )
-        return say(note) + table(rows, group=2)
+        return say(note) + table(rows, group=2) + self.caveat()
 
     def losses(self) -> Block:
         """Where our kernels are behind the baseline or a peer, and what has no time."""
@@ -188,11 +197,8 @@ class Sections:
                 f"{words} {row['other']}: {_ratio(row)}, {row['verdict']}."
             )
         items += self._reasons(rows[~rows["faulty"]])
-        return (
-            bullets(items)
-            if items
-            else say("No kernel lost to its baseline or a peer, and none went untimed.")
-        )
+        none = say("No kernel lost to its baseline or a peer, and none went untimed.")
+        return (bullets(items) if items else none) + self.caveat()
 
     def appendix(self) -> Block:
         """Folded: noise, the full table, registers and spills, the environment and the command."""
@@ -211,11 +217,11 @@ class Sections:
         known = set(zip(artifacts["problem"], artifacts["variant"], strict=True))
         others = [
             {"problem": entry.problem, "shape": entry.text, "variant": name}
-            | {fact.replace("_", " "): _whole(value) for fact, value in kernel.items()}
+            | {fact.replace("_", " "): _whole(kernel.get(fact)) for fact in LAUNCH_FACTS}
             for entry in self._run._entries
             for name, gate in entry.gates.items()
             if (entry.problem, name) not in known
-            for kernel in gate.get("launched", ())
+            for kernel in gate.get("launched") or ()
         ]
         found = table(named, group=2)
         if others:
@@ -236,12 +242,12 @@ class Sections:
             facts["driver"] = card["driver"]
         if clocks := [mhz for entry in entries if (mhz := entry.conditions.get("sm_mhz"))]:
             facts["clock"] = f"{min(clocks)} to {max(clocks)} MHz"
-        facts["packages"] = ", ".join(f"{k} {v}" for k, v in info.get("versions", {}).items())
+        facts["packages"] = ", ".join(f"{k} {v}" for k, v in (info.get("versions") or {}).items())
         roofs = self._run.roofs.iterrows()
         facts["roofs"] = "; ".join(f"{name} {number(r['value'])} {r['unit']}" for name, r in roofs)
         for setting in ("rounds", "warmup", "seed"):
             facts[setting] = ", ".join(dict.fromkeys(str(e.sweep[setting]) for e in entries))
-        facts["command"] = info.get("parameters", {}).get("command", "")
+        facts["command"] = (info.get("parameters") or {}).get("command", "")
         return table({"fact": name, "value": value} for name, value in facts.items() if value)
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from perfkit import stats
 from perfkit.report.markup import number
-from perfkit.runs.records import HEADLINE_MODES
+from perfkit.runs.records import EMULATION, HEADLINE_MODES
 
 if TYPE_CHECKING:
     from perfkit.runs.run import Run
@@ -37,11 +37,28 @@ def unexpected(run: "Run") -> list[str]:
     return found
 
 
+def caveat(run: "Run") -> str:
+    """What every table, figure and verdict of ranks that shared a card must say."""
+    return EMULATION if any(entry.emulated for entry in run._entries) else ""
+
+
+def doubts(run: "Run") -> Iterator[str]:
+    """What disturbed the measuring."""
+    if not run.complete:
+        yield "this run is incomplete: it was cut off."
+    throttled = [entry for entry in run._entries if entry.conditions.get("throttled")]
+    if throttled:
+        reasons = sorted({why for entry in throttled for why in entry.conditions["throttled"]})
+        where = listed([f"{entry.problem} {entry.text}" for entry in throttled])
+        yield f"the card was throttled ({', '.join(reasons)}) during {where}."
+    if others := max((entry.conditions.get("others") or 0 for entry in run._entries), default=0):
+        yield f"{others} other process{'es were' if others > 1 else ' was'} using the card."
+
+
 def warnings(run: "Run") -> Iterator[str]:
     """Reasons not to take the numbers at their word."""
     frame = run.frame
-    if not run.complete:
-        yield "this run is incomplete: it was cut off."
+    yield from doubts(run)
     if found := unexpected(run):
         yield f"{listed(found)}."
     if frame["above_roof"].any():
@@ -60,13 +77,6 @@ def warnings(run: "Run") -> Iterator[str]:
             f"the inputs of {listed(list(dict.fromkeys(fixed)))} do not depend on `rng`, so the "
             "gate cannot see a remembered answer."
         )
-    throttled = [entry for entry in run._entries if entry.conditions.get("throttled")]
-    if throttled:
-        reasons = sorted({why for entry in throttled for why in entry.conditions["throttled"]})
-        where = listed([f"{entry.problem} {entry.text}" for entry in throttled])
-        yield f"the card was throttled ({', '.join(reasons)}) during {where}."
-    if others := max((entry.conditions.get("others") or 0 for entry in run._entries), default=0):
-        yield f"{others} other process{'es were' if others > 1 else ' was'} using the card."
 
 
 def verdict(problem: str, rows: pd.DataFrame) -> str:
@@ -78,6 +88,7 @@ def verdict(problem: str, rows: pd.DataFrame) -> str:
     skipped = rows[rows["status"] == "skipped"]
     for reason, own in list(skipped.groupby("reason", sort=False))[:3]:
         parts.append(f"Skipped {listed(own['variant'].unique().tolist())}: {reason}.")
+    parts += [EMULATION] * bool(rows["emulated"].any())
     return f"{problem}: {' '.join(parts)}"
 
 

@@ -1,6 +1,5 @@
 """A run's records, sorted into one entry for each sweep and shape."""
 
-import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -49,7 +48,7 @@ class Entry:
                 self.conditions = record
             case "gate":
                 self.gates[record["variant"]] = {**record, "status": record["status"]}
-            case "skip" if "clock" in record:
+            case "skip" if record.get("clock"):
                 self.samples.pop((record["variant"], record["mode"], record["clock"]), None)
                 self.skips[record["variant"], record["mode"]] = record["reason"]
             case "skip":
@@ -60,8 +59,6 @@ class Entry:
     def _add_timing(self, record: Record) -> None:
         for index, us in record["samples"]:
             series = record["series"][index]
-            if not 0 < us < math.inf:
-                raise ValueError(f"a time of {us}")
             key = series["variant"], record["mode"], series["clock"]
             if key not in self.samples:
                 self.samples[key] = Samples(series["clock"], series["launches"], series["copies"])
@@ -70,7 +67,7 @@ class Entry:
     @property
     def emulated(self) -> bool:
         """Whether ranks had to share a card."""
-        return bool(self.sweep.get("cards", 1) < self.sweep.get("ranks", 1))
+        return bool((self.sweep.get("cards") or 1) < (self.sweep.get("ranks") or 1))
 
     @property
     def modes(self) -> list[str]:
@@ -87,7 +84,7 @@ class Entry:
     def status(self, variant: str, mode: str) -> tuple[str, str]:
         gate = self.gates.get(variant, {})
         if gate.get("status") == "failed":
-            return "failed", gate.get("reason", "")
+            return "failed", gate.get("reason") or ""
         if self.timed(variant, mode):
             return "ok", ""
         keys = [(variant, mode), (variant, None), (None, mode), (None, None)]
@@ -113,14 +110,22 @@ class Entry:
     def subset(self, variants: Collection[str], modes: Collection[str]) -> Iterator[Record]:
         """Its records, less those of other variants and modes."""
         for record in self.records:
-            if "variant" in record and record["variant"] not in variants:
+            kind = record.get("record")
+            if (
+                kind in ("gate", "skip")
+                and record.get("variant")
+                and record["variant"] not in variants
+            ):
                 continue
-            if "mode" in record and record["mode"] not in modes:
+            if kind in ("timing", "skip") and record.get("mode") and record["mode"] not in modes:
                 continue
-            if record.get("record") == "timing":
-                kept = [i for i, each in enumerate(record["series"]) if each["variant"] in variants]
+            if kind == "timing":
+                chosen = (
+                    i for i, each in enumerate(record["series"]) if each["variant"] in variants
+                )
+                kept = {i: at for at, i in enumerate(chosen)}
                 series = [record["series"][i] for i in kept]
-                samples = [[kept.index(i), us] for i, us in record["samples"] if i in kept]
+                samples = [[kept[i], us] for i, us in record["samples"] if i in kept]
                 record = {**record, "series": series, "samples": samples}
             yield record
 

@@ -61,7 +61,7 @@ def rows_frame(
 def _row(entry: Entry, variant: str, mode: str) -> dict[str, Any]:
     declared, gate = entry.variants[variant], entry.gates.get(variant, {})
     status, reason = entry.status(variant, mode)
-    own_bytes = entry.cost.get("probe_bytes", {}).get(variant)
+    own_bytes = (entry.cost.get("probe_bytes") or {}).get(variant)
     probe = declared["role"] == "probe"
     row: dict[str, Any] = {
         "problem": entry.problem,
@@ -75,7 +75,9 @@ def _row(entry: Entry, variant: str, mode: str) -> dict[str, Any]:
         "baseline": entry.baseline,
         "emulated": entry.emulated,
         "headline": mode == entry.headline_mode(variant),
-        "tolerance": "guards only" if probe else declared["tolerance"] or entry.sweep["tolerance"],
+        "tolerance": "guards only"
+        if probe
+        else declared.get("tolerance") or entry.sweep["tolerance"],
         "bytes": entry.cost.get("bytes") if own_bytes is None else own_bytes,
         "flops": None if probe else entry.cost.get("flops"),
     }

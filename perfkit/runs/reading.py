@@ -1,15 +1,26 @@
 """Opens run files."""
 
+import codecs
+import io
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from perfkit.errors import RunFileError, describe
+from perfkit.runs import schema
 from perfkit.runs.journal import as_path
 from perfkit.runs.records import FORMAT, Record
 from perfkit.runs.run import Run
+
+MOST_BYTES, LONGEST_LINE = 512 << 20, 32 << 20
+DEEPEST, MOST_ROWS = 64, 1_000_000
+# A text that was cut off has no closing quote.
+TEXTS = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 
 
 def load(path: str | os.PathLike[str]) -> Run:
@@ -17,51 +28,86 @@ def load(path: str | os.PathLike[str]) -> Run:
     name = as_path(path)
     try:
         records = list(_records(name))
-    except OSError as error:
-        raise RunFileError(f"Cannot read {name}: {error.strerror or error}.") from None
+    except (OSError, UnicodeError) as error:
+        raise RunFileError(
+            f"Cannot read {name}: {getattr(error, 'strerror', 0) or error}."
+        ) from None
     if not records:
         raise RunFileError(f"{name} is empty.")
+    sweeps = (record for record in records if record.get("record") == "sweep")
+    if sum(len(s["shapes"]) * len(s["variants"]) * len(s["modes"]) for s in sweeps) > MOST_ROWS:
+        raise RunFileError(f"{name} declares over {MOST_ROWS:,} rows, which is the limit.")
     try:
         run = Run(records)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+    except (IndexError, KeyError) as error:
         raise RunFileError(f"{name} holds a damaged record ({describe(error)}).") from None
     if not run.complete:
         warnings.warn(f"{name} was cut off; it holds only the rows finished by then.", stacklevel=2)
     return run
 
 
+def _lines(path: Path) -> Iterator[str]:
+    """It may be a pipe, so its size is also counted as it comes."""
+    too_large = RunFileError(f"{path} is over {MOST_BYTES >> 20} MiB, which is the limit.")
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size > MOST_BYTES:
+            raise too_large
+        wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        text, seen = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "replace"), 0
+        while line := text.readline(LONGEST_LINE + 1):
+            if (seen := seen + len(line)) > MOST_BYTES:
+                raise too_large
+            yield line
+
+
 def _records(path: Path) -> Iterator[Record]:
     started, broken = False, None
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            if broken:  # Only the last line can be the one that was cut.
-                raise RunFileError(f"{path} is damaged at line {broken}.")
-            record = _parse(line)
-            if not started:
-                _check_start(path, record)
-                started = True
-            if record is None:
-                broken = number
-            else:
-                yield record
+    for number, line in enumerate(_lines(path), 1):
+        if line.isspace():
+            continue
+        if broken:  # Only the last line can be the one that was cut.
+            raise RunFileError(f"{path} is damaged at line {broken}.")
+        beyond = _beyond_limits(line)
+        record = None if beyond else _parse(line)
+        if not started:
+            _check_start(path, record, beyond if '"run_start"' in line[:100] else None)
+            started = True
+        if beyond:
+            raise RunFileError(f"Line {number} of {path} {beyond}, which is the limit.")
+        if record is None:
+            broken = number
+        elif field := schema.misfit(record):
+            kind = record["record"]
+            raise RunFileError(
+                f"{path} holds a damaged record: {field} of the {kind} at line {number}."
+            )
+        else:
+            yield record
+
+
+def _beyond_limits(line: str) -> str | None:
+    if len(line) > LONGEST_LINE:
+        return f"is over {LONGEST_LINE >> 20} MiB long"
+    if line.count("[") + line.count("{") > DEEPEST:
+        signs = np.frombuffer(TEXTS.sub("", line).encode(), np.uint8) | 0x20  # [ ] become { }.
+        steps = (signs == ord("{")).astype(np.int8) - (signs == ord("}"))
+        if steps.cumsum(dtype=np.int32).max(initial=0) > DEEPEST:
+            return f"nests over {DEEPEST} deep"
+    return None
 
 
 def _parse(line: str) -> Record | None:
     try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
+        record = json.loads(line, parse_constant=lambda _: None)
+    except ValueError:
         return None
     return record if isinstance(record, dict) else None
 
 
-def _check_start(path: Path, record: Record | None) -> None:
-    if (
-        not record
-        or record.get("record") != "run_start"
-        or not isinstance(record.get("format"), int)
-    ):
+def _check_start(path: Path, record: Record | None, beyond: str | None) -> None:
+    if beyond:
+        return
+    if not record or record.get("record") != "run_start" or type(record.get("format")) is not int:
         raise RunFileError(f"{path} is not a perfkit run file.")
     if record["format"] > FORMAT:
         raise RunFileError(

@@ -18,6 +18,8 @@ MODES = (*HOST_MODES, *GPU_MODES)
 HEADLINE_MODES = MODES[::-1]
 CLOCKS = ("graph", "held", "host")
 
+EMULATION = "An emulation: the ranks are streams on one card, so no link was measured."
+
 # Fields whose text may quote a path of the machine, and with it a user's name.
 SCRUBBED = ("reason", "parameters")
 FOLDERS = re.compile(r"(?<![\w.)\]/])/(?:[^\s/'\"<>|,;()]+/)+")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -109,7 +110,8 @@ class Run:
             "mode": list(MODES),
         }[kind]
         names = known if given is None else [given] if isinstance(given, str) else list(given)
-        for name in (name for name in names if name not in known):
+        held = set(known)
+        for name in (name for name in names if not isinstance(name, str) or name not in held):
             raise unknown(kind, name, known)
         return names
 
@@ -124,9 +126,10 @@ class Run:
         """A part of this run. If `variants` are named, the first of them becomes the baseline."""
         given = [shapes] if isinstance(shapes, str | Mapping) else shapes
         texts = None if given is None else [self._shape_text(shape) for shape in given]
-        problems, names = self._names("problem", problem), self._names("variant", variants)
+        problems, names = set(self._names("problem", problem)), self._names("variant", variants)
         kept_shapes, kept_modes = set(self._names("shape", texts)), self._names("mode", modes)
         records = [self._records[0], *self._of_kind("roof"), *self._of_kind("observation")]
+        chosen = set(names)
         wanted = [e for e in self._entries if e.problem in problems and e.text in kept_shapes]
         for _, group in itertools.groupby(wanted, key=lambda entry: id(entry.sweep)):
             entries = list(group)
@@ -142,15 +145,35 @@ class Run:
                     "modes": asked,
                 }
                 records.append(first.sweep | changes)
-                records += [r for entry in entries for r in entry.subset(names, had)]
+                records += [r for entry in entries for r in entry.subset(chosen, had)]
         artifacts = self._of_kind("artifact")
-        records += [r for r in artifacts if r["problem"] in problems and r["variant"] in names]
+        records += [r for r in artifacts if r["problem"] in problems and r["variant"] in chosen]
         return Run(records + self._of_kind("run_end"), self._whole)
 
     def _shape_text(self, shape: str | Mapping[str, Any]) -> str:
         if isinstance(shape, str):
             return shape
         return next((e.text for e in self._entries if e.shape == shape), shape_text(shape))
+
+    def pivot(self, column: str = "median_us", mode: str | None = None) -> pd.DataFrame:
+        """A column of `frame`, with a row for each shape by its keys, and one column a variant.
+
+        Without a `mode`, rows use their headline mode. With several problems, the name leads.
+        """
+        self._names("mode", None if mode is None else [mode])
+        if column not in self.frame:
+            raise unknown("column", column, self.frame)
+        frame = self.frame[self.frame["mode"] == mode if mode else self.frame["headline"]]
+        values = dict(zip(frame.set_index(frames.KEY[:3]).index, frame[column], strict=True))
+        cases = {(e.problem, e.text): e.shape for e in self._entries}
+        several, names = len({problem for problem, _ in cases}) > 1, self.variants()
+        keys = pd.DataFrame(
+            [{"problem": p} | s if several or not s else s for (p, _), s in cases.items()],
+            dtype=object,
+        )
+        rows = [[values.get((*case, name), math.nan) for name in names] for case in cases]
+        index = keys.set_index(list(keys)).index if cases else None
+        return pd.DataFrame(rows, index, pd.Index(names, name="variant"))
 
     def versus(self, variant: Names, other: Names, mode: str | None = None) -> Versus:
         """How many times faster `variant` is than `other`. Of a list, each shape's fastest counts.
@@ -199,8 +222,10 @@ class Run:
             )
 
     def markdown(self) -> str:
-        """The verdict and the table, for a pull request."""
-        return self.section.summary().markdown
+        """The verdict and the table, cut to fit a pull request's comment."""
+        from perfkit.report.markup import comment
+
+        return comment(lambda most: self.section.summary(most=most))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a run file. An earlier file there is replaced only once this one is whole."""

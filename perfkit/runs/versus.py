@@ -24,6 +24,7 @@ class Versus:
 
     frame: pd.DataFrame
     missing: list[str]
+    emulated: bool = False
 
     @property
     def geomean(self) -> float:
@@ -44,6 +45,7 @@ class Versus:
         where = f"{worst['problem']} {worst['shape']}"
         interval = f"{worst['speedup_low']:.2f} to {worst['speedup_high']:.2f}, {worst['verdict']}"
         left_out = f"; {len(self.missing)} more could not be compared" if self.missing else ""
+        modes += ", emulated on one card" * self.emulated
         if count == 1:
             return f"{self.geomean:.2f}× at {where} ({modes}; {interval}){left_out}"
         return (
@@ -64,16 +66,17 @@ def versus(
 ) -> Versus:
     rows: dict[str, dict[str, Any]] = {}
     missing: dict[str, None] = {}
+    emulated = False
     for entry in entries:
         if set(ours) & set(entry.variants) and set(theirs) & set(entry.variants):
             case = f"{entry.problem} {entry.text}"
             found = (_pair(entry, ours, theirs, m) for m in ([mode] if mode else HEADLINE_MODES))
             if row := next(filter(None, found), None):
-                rows[case] = row
+                rows[case], emulated = row, emulated or entry.emulated
             else:
                 missing[case] = None
     frame = pd.DataFrame(list(rows.values()), columns=COLUMNS)
-    return Versus(frame, [case for case in missing if case not in rows])
+    return Versus(frame, [case for case in missing if case not in rows], emulated)
 
 
 def _fastest(entry: Entry, names: Sequence[str], mode: str) -> tuple[float, str] | None:

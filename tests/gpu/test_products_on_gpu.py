@@ -29,7 +29,7 @@ GEMV_SHAPES = [(1, 32, 32), (37, 320, 64), (100, 4224, 128), (530, 9280, 32)]
 GEMM_SHAPES = [(1, 1, 1, False, 0), (130, 259, 77, True, 2), (65, 33, 1168, True, 0)]
 GEMM_SHAPES += [(200, 100, 16, False, 4)]
 LARGE = [(600, 601, 1200, False, 0), (700, 900, 1200, True, 0), (1100, 1104, 1040, False, 0)]
-LARGE += [(1400, 2100, 720, True, 0), (1410, 2051, 720, False, 0)]
+LARGE += [(3000, 2900, 48, False, 0), (1400, 2100, 720, True, 0), (1410, 2051, 720, False, 0)]
 
 
 def runnable(name, rung):
@@ -109,7 +109,7 @@ def test_pdl_waits_for_the_launch_before(name, shape, late):
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        (GEMM, {"m": 70, "n": 40, "k": 200, "by_column": True}),
+        (GEMM, {"m": 70, "n": 40, "k": 208, "by_column": True}),
         ("gemv_q4", {"rows": 40, "cols": 384, "group": 128}),
     ],
 )

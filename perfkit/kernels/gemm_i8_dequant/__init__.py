@@ -10,6 +10,7 @@ from dataclasses import replace
 from perfkit.device.kernel import blocks, launcher
 from perfkit.device.launch import Launch
 from perfkit.device.views import Boxes, View
+from perfkit.errors import UnsupportedError
 from perfkit.kernels.gemm_i8_dequant import hopper, tiled
 from perfkit.kernels.gemm_i8_dequant.product import (
     blanks,
@@ -81,8 +82,9 @@ def on_hopper(
 def tuned(a: View, b_t: View, scale: float, out: View, column_scales: View | None = None) -> Launch:
     """The copy engine (TMA) moves the tiles both ways, and wgmma multiplies them where they lie.
 
-    The tile shrinks with the shape, so that the card stays full. Where k is no multiple of 16, the
-    engine cannot address the rows, and this is mma_async.
+    Two teams of warps take tiles in turn, so that one writes while the other multiplies. The tile
+    shrinks with the shape, so that the card stays full. Where k is no multiple of 16, the engine
+    cannot address the rows, and this is mma_async.
     """
     return on_hopper(a, b_t, scale, out, column_scales, pdl=False)
 
@@ -95,8 +97,22 @@ def tuned_pdl(
     return on_hopper(a, b_t, scale, out, column_scales, pdl=True)
 
 
+@launcher
+def no_results(
+    a: View, b_t: View, scale: float, out: View, column_scales: View | None = None
+) -> Launch:
+    """tuned, but the copy engine is told that the output has one row, and drops all the others."""
+    launch = on_hopper(a, b_t, scale, out, column_scales, pdl=False)
+    first, second, target, *rest = launch.arguments
+    if not isinstance(target, Boxes) or target.matrix is not out:
+        raise UnsupportedError("needs arrays that the copy engine can address")
+    one_row = Boxes(replace(out, shape=(1, out.shape[1])), target.rows)
+    return replace(launch, arguments=(first, second, one_row, *rest))
+
+
 variants = [
     rung(plain, functools.partial(blanks, b="b")),
     *(rung(fn, blanks, prepare=transposed) for fn in (shared_dp4a, mma_async, tuned)),
     rung(tuned_pdl, blanks, prepare=transposed, pdl=True),
+    rung(no_results, blanks, prepare=transposed, role="probe", bytes=lambda m, n, k: (m + n) * k),
 ]

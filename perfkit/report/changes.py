@@ -1,0 +1,120 @@
+"""What `perfkit diff` shows: the answer, the changed rows by kind, and a plot."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from perfkit import stats
+from perfkit.report import figures, verdicts
+from perfkit.report.figures import COLOURS, GREY, Figure, literal
+from perfkit.report.markup import NOTHING, Block, heading, number, say, table
+from perfkit.runs import changes
+from perfkit.runs.changes import COLUMNS, KINDS, Pair
+
+TITLES = {"regressed": "Regressions", "improved": "Improvements"}
+MOST_PLOTTED = 30
+
+
+class Changes:
+    def __init__(self, pairs: Sequence[Pair], drift: float | None = None) -> None:
+        self.pairs = pairs
+        found = [row for pair in pairs for row in changes.rows(pair, drift)]
+        found.sort(key=lambda row: (KINDS.index(row["change"]), -_distance(row["ratio"])))
+        self.frame = pd.DataFrame(found, columns=COLUMNS)
+        self._both = [(p.old, p.new) for p in pairs if p.old is not None and p.new is not None]
+
+    @property
+    def alarming(self) -> bool:
+        return bool(self.frame["change"].isin(changes.ALARMS).any())
+
+    def answer(self) -> Block:
+        counts = self.frame["change"].value_counts(sort=False)
+        parts = [f"{counts[kind]:,} {kind}" for kind in KINDS if kind in counts]
+        mean = stats.geometric_mean(self.frame["ratio"].dropna().tolist())
+        text = f"Of {len(self.frame):,} rows: {', '.join(parts) or 'none'}."
+        if self.frame["ratio"].notna().any():
+            text += f" The new times are {mean:.3f}× the old (geometric mean)."
+        else:
+            text += " No row has a time in both runs."
+        cards = {f"{old.card} to {new.card}": 0 for old, new in self._both if old.card != new.card}
+        if cards:
+            text += f" This compares cards, {', '.join(cards)}, so nothing there is a regression."
+        return say(text, "answer")
+
+    def warnings(self) -> Block:
+        found = Block()
+        for study, *runs in self.pairs:
+            for side, run in zip(("old", "new"), runs, strict=True):
+                for text in verdicts.doubts(run) if run is not None else ():
+                    found += say(f"in the {side} run of {study}, {text}", "warning")
+        emulated = (verdicts.caveat(run) for pair in self.pairs for run in pair[1:] if run)
+        return sum((say(text, "note") for text in dict.fromkeys(emulated) if text), found)
+
+    def environment(self) -> Block:
+        rows: dict[tuple[str, ...], None] = {}
+        for old, new in ([changes.facts(run) for run in runs] for runs in self._both):
+            for name in (name for name in old | new if old.get(name) != new.get(name)):
+                rows[name, old.get(name, NOTHING), new.get(name, NOTHING)] = None
+        if not rows:
+            return say("The card, driver and versions are the same.") if self._both else Block()
+        return heading("What else differs") + table(
+            pd.DataFrame(list(rows), columns=["what", "old", "new"])
+        )
+
+    def listed(self, most: int | None = None) -> Block:
+        """A table for each kind of change, with at most `most` rows."""
+        found, studies = Block(), ["study"] * (len(self.pairs) > 1)
+        for kind, rows in self.frame.groupby("change", sort=False):
+            if kind != "unchanged":
+                shown = (
+                    _shown(row, studies, rows["reason"].any())
+                    for row in rows[:most].to_dict("records")
+                )
+                found += heading(f"{TITLES.get(kind, kind.capitalize())} ({len(rows):,})") + table(
+                    shown
+                )
+                if left := len(rows) - len(rows[:most]):
+                    found += say(f"And {left:,} more, which --format csv lists.", "note")
+        return found
+
+    def summary(self, most: int | None = None) -> Block:
+        return self.answer() + self.warnings() + self.listed(most) + self.environment()
+
+    def plot(self) -> Figure:
+        timed = self.frame.dropna(subset=["ratio"])
+        rows = timed.loc[timed["ratio"].map(_distance).nlargest(MOST_PLOTTED).index].sort_values(
+            "ratio"
+        )
+        cards = ", ".join(dict.fromkeys(run.card for runs in self._both for run in runs))
+        title = f"New time over old, for the {len(rows)} of {len(timed):,} rows that moved most"
+        made, (panel,) = figures.blank(f"{title} · {cards}", height=0.7 + 0.24 * len(rows))
+        colours = dict(zip(KINDS, [COLOURS[4], COLOURS[1]] * 2, strict=False))
+        for at, row in enumerate(rows.itertuples()):
+            panel.fill_betweenx(
+                [at - 0.4, at + 0.4], 1 / (1 + row.allowed), 1 + row.allowed, color="#e6e6e6"
+            )
+            spans = [[row.ratio - row.ratio_low], [row.ratio_high - row.ratio]]
+            panel.errorbar(row.ratio, at, xerr=spans, fmt="o", color=colours.get(row.change, GREY))
+        labels = [
+            f"{r.variant}, {r.problem} {r.shape}"[:60] + f", {r.mode}" for r in rows.itertuples()
+        ]
+        panel.set_yticks(range(len(rows)), map(literal, labels))
+        panel.axvline(1, color=GREY, linewidth=1)
+        panel.update_datalim([(0.9, 0), (1.1, 0)])
+        figures.log_axis(panel, "x", "×")
+        panel.set_xlabel("left is faster; grey is the drift allowed", fontsize=9)
+        return made
+
+
+def _distance(ratio: float) -> float:
+    return 0 if pd.isna(ratio) else max(ratio, 1 / ratio)
+
+
+def _shown(row: dict[str, Any], studies: list[str], reasons: bool) -> dict[str, Any]:
+    shown = {name: row[name] for name in (*studies, "problem", "shape", "variant", "mode")}
+    shown |= {"old µs": row["old_us"], "new µs": row["new_us"]}
+    if not pd.isna(row["ratio"]):
+        shown["new / old"] = f"{row['ratio']:.2f}× ({row['ratio_low']:.2f}–{row['ratio_high']:.2f})"
+        shown |= {"drift allowed": number(100 * row["allowed"], "%"), "code": row["code"]}
+    return shown | ({"why": row["reason"]} if reasons else {})
