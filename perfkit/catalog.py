@@ -1,8 +1,10 @@
 """The built-in problems, each with its ladder of kernels and its peers."""
 
 import importlib
+import pkgutil
 from collections.abc import Iterable
 
+from perfkit import kernels
 from perfkit.errors import unknown
 from perfkit.harness.problem import Problem
 from perfkit.harness.variant import Variant
@@ -13,12 +15,14 @@ FAMILIES = {
     **dict.fromkeys(["gemv_q8", "gemv_q4"], "group_gemv"),
     **dict.fromkeys(["moe_group", "moe_combine", "moe_layer"], "moe"),
 }
-NAMES = (
-    *("scale", "rms_norm", "silu_gate", "gelu_gate", "softmax", "row_sum", "row_max"),
-    *("unary", "glu", "norm", "binary", "norm_mul", "decode_step", "walk_on_spheres"),
-    *("quantize_q8", "gemm_i8_dequant", "all_reduce", *FAMILIES),
-)
+# The modules of `kernels` that hold no built-in problem of their own name.
+OTHERS = ("parts", "faults", "sums", "yardsticks", *FAMILIES.values())
 PEERS = ("pytorch", "products", "decode", "moe")
+
+
+def names() -> list[str]:
+    modules = [module.name for module in pkgutil.iter_modules(kernels.__path__)]
+    return [*(each for each in modules if each not in OTHERS), *FAMILIES]
 
 
 def builtin(name: str, variants: Iterable[str] | None = None) -> tuple[Problem, dict[str, Variant]]:
@@ -26,8 +30,8 @@ def builtin(name: str, variants: Iterable[str] | None = None) -> tuple[Problem, 
 
     `variants` picks some of them, in that order.
     """
-    if name not in NAMES:
-        raise unknown("built-in problem", name, NAMES)
+    if name not in names():
+        raise unknown("built-in problem", name, names())
     module = importlib.import_module(f"perfkit.kernels.{FAMILIES.get(name, name)}")
     problem, ours = module.build(name) if name in FAMILIES else (module.problem, module.variants)
     libraries = (importlib.import_module(f"perfkit.peers.{part}") for part in PEERS)

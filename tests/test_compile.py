@@ -197,3 +197,15 @@ def test_the_decode_step_compiles_into_registers(arch):
     for artifact in compiled(kernels, arch):
         assert arch != 90 or artifact.spill_bytes == artifact.stack_bytes == 0
         assert ".f64" not in artifact.ptx
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_experts_and_the_joins_compile_into_registers(arch):
+    shape = {"experts": 128, "tokens": 16, "top": 8, "hidden": 2048, "intermediate": 768}
+    variants = pk.builtin("moe_layer", ["argsort", "tuned_separate"])[1].values()
+    kernels = [k for variant in variants for k in variant.kernels(**shape)]
+    kernels += pk.builtin("moe_group")[1]["counting"].kernels(experts=8, tokens=65536)
+    joins = [k for variant in pk.builtin("all_reduce")[1].values() for k in variant.kernels()]
+    artifacts = compiled(kernels + joins, arch)
+    assert all(arch != 90 or each.spill_bytes == each.stack_bytes == 0 for each in artifacts)
+    assert all(".sys." in each.ptx and each.registers <= 64 for each in artifacts[-2:])

@@ -1,28 +1,101 @@
+"""The README's and the docs' examples run, and what they say of the code is so."""
+
+import ast
+import os
 import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 from toys import ROOT
 
 import perfkit as pk
+from perfkit import report
+from perfkit.device import driver
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_examples_run():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-kernel.md").read_text(), re.S)
-    scope = {}
-    for block in blocks:
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("page", ["README.md", "docs/your-kernel.md"])
+def test_the_comparisons_run(page, device, request):
+    if device == "cpu":
+        request.getfixturevalue("no_gpu")
+    scope, seen = {}, set()
+    for block in blocks(page, "python"):
         exec(block, scope)
-        assert set(scope["run"].frame["status"]) - {"skipped"} == {"ok"}
-    assert len(blocks) == 3
+        seen |= set(scope["run"].frame["status"])
+    assert seen - {"skipped"} == (set() if (page, device) == ("README.md", "cpu") else {"ok"})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    links = re.findall(
-        r"\]\((?!http)([^)#]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+@pytest.mark.gpu
+def test_the_kernels_can_be_called_as_shown():
+    if driver.card().arch != 90:
+        pytest.skip("the tuned GEMM needs sm_90")
+    scope = {}
+    for block in blocks("docs/kernels.md", "python"):
+        exec(block, scope)
+    assert scope["x0"].copy_to_host()[0] == 3
+
+
+@pytest.mark.parametrize("block", blocks("docs/cli.md", "sh"), ids=lambda block: block.split()[1])
+def test_the_commands_run(block, tmp_path):
+    """The README's run from a wheel, in test_installed.py."""
+    shutil.copytree(ROOT / "data", tmp_path / "data")
+    start = 'perfkit() { "$PYTHON" -m perfkit "$@"; }; set -e\n'
+    given = {"PYTHON": sys.executable, "PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"}
+    environment = os.environ | given | {"CUDA_VISIBLE_DEVICES": "", "SLURM_ARRAY_TASK_ID": "0"}
+    done = subprocess.run(
+        ["bash", "-c", start + block], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert done.returncode == 0, done.stderr
+    assert "wrote" in done.stdout or "| softmax |" in done.stdout
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "reports/README.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    for path, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", prose):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if section:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert section in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_api_page_has_every_public_name_and_column():
+    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    columns = pk.load(ROOT / "tests/formats/1.jsonl").frame
+    assert {*pk.__all__, *report.__all__, *columns} - words == set()
+    assert all(getattr(pk, name) for name in pk.__all__)
+
+
+def test_imports_follow_the_table_in_the_architecture_page():
+    allowed = {}
+    for row in re.findall(
+        r"^\| (`.*?) \|.*\| (.*) \|$", (ROOT / "docs/architecture.md").read_text(), re.M
+    ):
+        places, imports = (re.findall(r"`(\w+)`", cell) for cell in row)
+        allowed |= {place: {place, *imports} for place in places}
+    for path in (ROOT / "perfkit").rglob("*.py"):
+        if (place := path.relative_to(ROOT / "perfkit").parts[0].removesuffix(".py")).startswith(
+            "__"
+        ):
+            continue
+        names = [
+            f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias in node.names
+        ]
+        assert {n.split(".")[1] for n in names if n.startswith("perfkit.")} <= allowed[place], path
+        extends = [name for name in names if name.startswith(("llvmlite", "numba.cuda."))]
+        assert place == "device" or not extends, path
 
 
 def test_a_file_of_format_1_opens_whole():

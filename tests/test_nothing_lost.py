@@ -12,6 +12,7 @@ import pytest
 from toys import add, double, doubling, on_cpu, python, row
 
 import perfkit as pk
+from perfkit import catalog
 from perfkit.harness import isolation
 
 SHAPES = [{"n": 10}, {"n": 20}, {"n": 30}]
@@ -143,7 +144,7 @@ def test_isolation_sends_a_variant_as_it_was_before_it_ran():
     assert set(on_cpu([keeps_a_lock], shapes=SHAPES[:2], isolate=True).frame["status"]) == {"ok"}
 
 
-@pytest.mark.parametrize("name", pk.catalog.NAMES)
+@pytest.mark.parametrize("name", catalog.names())
 def test_built_in_variants_can_be_sent_to_a_child(name):
     problem, variants = pickle.loads(isolation.pack(pk.builtin(name), name))
     assert problem.name == name and list(variants) == list(pk.builtin(name)[1])

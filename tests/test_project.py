@@ -17,7 +17,7 @@ from toys import ROOT
 import perfkit as pk
 from perfkit.cli import main
 from perfkit.harness.study import Orders
-from perfkit.project import notebooks, parameters
+from perfkit.project import notebooks, parameters, rehearsal
 from perfkit.project.execution import child_environment
 from perfkit.runs import recordings
 
@@ -35,12 +35,13 @@ run = study.finish()
 """
 
 
-def write_notebook(root, measure=MEASURE, last="run", name="toy"):
+def write_notebook(root, measure=MEASURE, last="run", name="toy", budget=120):
     code = nbformat.v4.new_code_cell
     cells = [nbformat.v4.new_markdown_cell("# Is <i>it</i> twice?")]
     cells += [code("sizes = [8, 16]\nfactor = 2.0\nrounds = 4", metadata={"tags": ["parameters"]})]
     (root / "notebooks").mkdir(parents=True, exist_ok=True)
     notebook = nbformat.v4.new_notebook(cells=[*cells, code(measure), code(last)])
+    notebook.metadata["perfkit"] = {"budget_s": budget}
     nbformat.write(notebook, root / "notebooks" / f"{name}.ipynb")
 
 
@@ -133,6 +134,7 @@ def test_exit_code_follows_the_gates_and_quick_runs_stay_in_build(project, varia
         (["-p", "rounds=many"], "rounds takes a value like 4"),
         (["-p", "rounds"], "NAME=VALUE"),
         (["-f", "absent.yaml"], "Cannot read"),
+        (["-p", "sizes=" + "[" * 9999], "sizes takes"),
     ],
 )
 def test_bad_usage(project, capsys, arguments, words):
@@ -150,6 +152,9 @@ def test_bad_usage(project, capsys, arguments, words):
         ([0], "1,2", [1, 2]),
         ([[1, 2]], "[[3,4]]", [[3, 4]]),
         (["cold"], "warm", ["warm"]),
+        (["a"], "no,1.10", ["no", "1.10"]),
+        ([], "tuned,1e-3", ["tuned", 0.001]),
+        ({"a": 1.0}, "{a: 1e-3}", {"a": 0.001}),
     ],
 )
 def test_parameters_follow_the_type_of_their_default(default, text, value):
@@ -169,22 +174,101 @@ def test_any_parameter_text_is_read_or_refused(default, text):
         assert type(found.get("p", default)) is type(default)
 
 
-def test_short_notebooks_run_first_so_that_a_cut_off_report_keeps_the_most(tmp_path):
-    (tmp_path / "notebooks").mkdir()
-    for name, budget in {"a": 90, "b": 10, "c": 50}.items():
-        notebook = nbformat.v4.new_notebook(metadata={"perfkit": {"budget_s": budget}})
-        nbformat.write(notebook, tmp_path / "notebooks" / f"{name}.ipynb")
-    assert [each.name for each in notebooks.find(tmp_path, [])] == ["b", "c", "a"]
-    assert [each.name for each in notebooks.find(tmp_path, ["a", "b"])] == ["a", "b"]
+def test_failures_and_time_limits_stop_no_other_notebook(project, capsys):
+    """The shortest budget runs first, so that a report that is cut off keeps the most."""
+    (project / "notebooks/garbled.ipynb").write_text("{")
+    for name, last, budget in [
+        ("raises", "1 / 0", 9),
+        ("sleeps", "import time; time.sleep(99)", 0.1),
+    ]:
+        write_notebook(project, "", last, name, budget)
+        shutil.copy(project / "data/cpu/toy.jsonl", project / f"data/cpu/{name}.jsonl")
+        (project / f"reports/cpu/{name}.html").write_text("earlier")
+    (project / "reports/cpu/toy.html").unlink()
+    assert main(["report"]) == 1
+    wanted = (
+        "garbled: Cannot read.*sleeps: .*time limit of 2 s.*time.sleep.*raises: .*1 / 0.*ZeroDiv"
+    )
+    assert re.search(wanted, capsys.readouterr().err, re.S)
+    assert [path.read_text()[:7] for path in sorted(project.glob("reports/cpu/*.html"))] == [
+        "earlier"
+    ] * 2 + ["<!DOCTY"]
+
+
+def test_reports_at_once_leave_whole_files_and_a_whole_index(project):
+    write_notebook(project, name="other")
+    command = [sys.executable, "-m", "perfkit", "report", "--out", "shared"]
+    shutil.rmtree(project / "data")
+    environment = os.environ | child_environment(Orders())
+    running = [
+        subprocess.Popen([*command, name], env=environment) for name in ("toy", "toy", "other")
+    ]
+    assert [process.wait() for process in running] == [0] * 3
+    assert [pk.load(path).complete for path in project.glob("shared/data/*/*")] == [True] * 2
+    index = (project / "shared/reports/index.html").read_text()
+    assert (
+        "cpu/toy.html" in index and "cpu/other.html" in index and not [*project.rglob("*.partial")]
+    )
+
+
+def test_the_index_has_headlines_cards_dates_and_staleness(project):
+    (project / "data/h9").mkdir()
+    shutil.copy(project / "data/cpu/toy.jsonl", project / "data/h9/toy.jsonl")
+    last = "from perfkit.report import say\ndisplay(say('<b>|ok', 'answer'), run)"
+    write_notebook(project, last=last)
+    assert main(["report", "toy"]) == 0
+    (row,) = re.findall(r'<tr class="first">.*', (project / "reports/index.html").read_text())
+    assert row.count("&lt;b&gt;|ok") == len(re.findall(r"\d{4}-\d\d-\d\d: current", row)) == 2
+    readme = (project / "reports/README.md").read_text()
+    assert r"\<b\>\|ok" in readme and readme.count(".png)") == 1
+    assert (project / "reports/h9/toy.png").read_bytes().startswith(b"\x89PNG")
+    write_notebook(project, MEASURE.replace("return factor * x", "return x * factor"))
+    (project / "reports/README.md").write_text("mine")
+    assert main(["report", "device"]) == 0 and (project / "reports/README.md").read_text() == "mine"
+    index = (project / "reports/index.html").read_text()
+    assert len(re.findall(r'toy.html">[^<]*: stale', index)) == 2 and "Not recorded" in index
+
+
+def test_new_never_overwrites(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["new", 'a b/my "中"']) == 0
+    (path,) = tmp_path.glob("a b/*.ipynb")
+    cells = [cell.source for cell in notebooks.Notebook.read(path).code_cells]
+    assert any(r'"my \"中\""' in cell and compile(cell, "", "exec") for cell in cells)
+    path.write_text("edited")
+    assert [main(["new", name]) for name in (str(path), "", "..")] == [2] * 3
+    assert path.read_text() == "edited"
+
+
+@pytest.mark.parametrize(
+    ("visible", "number", "chosen"), [(None, 3, "3"), ("4,6", 1, "6"), ("4", 1, "4")]
+)
+def test_gpu_picks_among_the_visible_cards_and_never_falls_back(
+    visible, number, chosen, no_gpu, monkeypatch
+):
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    assert main(["report", "device", "--gpu", str(number)]) == 2
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == chosen
+
+
+def test_compiling_ahead_follows_the_parameters(monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        rehearsal, "compile_kernels", lambda kernels, *_, **__: asked.extend(kernels)
+    )
+    notebook = notebooks.Notebook.read(ROOT / "notebooks/quant_gemv.ipynb")
+    rehearsal.compile_ahead([(notebook, {"formats": ["q8_0"]})], 90)
+    names = " ".join(kernel.name for kernel in asked)
+    assert "tensor_gemv(q8_0" in names and "q6_k" not in names
 
 
 def test_a_parameter_file_from_windows(tmp_path):
     (tmp_path / "p.yaml").write_bytes(b"\xef\xbb\xbf# mine\r\nrounds: 8\r\nseed: 1\r\n")
-    assert parameters.gather(tmp_path / "p.yaml", ["seed=2"]) == {"rounds": 8, "seed": "2"}
+    assert parameters.gather(tmp_path / "p.yaml", ["seed=2"]) == {"rounds": "8", "seed": "2"}
 
 
 def test_committed_notebooks_are_clean_and_fit_ten_minutes():
-    found = notebooks.find(ROOT, [])
+    found = [notebooks.Notebook.read(path) for path in notebooks.paths(ROOT)]
     for notebook in found:
         assert not any(cell.outputs or cell.execution_count for cell in notebook.code_cells)
         assert {"modes", "warmup", "rounds", "seed"} <= set(notebook.defaults())
@@ -207,6 +291,25 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
         # A walk's operations depend on its random numbers, and flops are never guessed.
         assert 'alt="Roofline' in text or name == "walk_on_spheres"
         assert re.search('alt="[^"]*peedup[^"]*interval', text)
+        assert text.count("<img") == len(re.findall(r'<img[^>]* alt="[^"]{20}', text))
+        links = re.findall(r'<li><a href="#([^"]*)', text)
+        assert len(links) > 3 and links == re.findall(r'<h2 id="([^"]*)', text)
+        if name == "all_reduce":
+            assert all("emulation" in alt for alt in re.findall(r'alt="([^"]*)', text))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        n
+        if n in ("device", "gguf_model", "all_reduce")
+        else pytest.param(n, marks=pytest.mark.full)
+        for n in NAMES
+    ],
+)
+def test_committed_notebook_survives_quick(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert main(["report", name, "--recorded", "--quick", "--out", str(tmp_path)]) == 0
 
 
 def test_the_gemv_report_s_figures_are_the_recording_s(tmp_path, monkeypatch):
@@ -237,6 +340,8 @@ def test_the_gemv_report_s_figures_are_the_recording_s(tmp_path, monkeypatch):
         ("decode_step", ["hidden=512", "unary_ops=neg", "modes=cold"]),
         ("quant_gemv", ["formats=q8_0", "layers=[[64,512]]", "variants=tuned"]),
         ("device", ["modes=cold", "sizes=2560,77"]),
+        ("moe", ["tokens=5", "routings=skewed", "production_tokens=2"]),
+        ("all_reduce", ["devices=0,1"]),
     ],
 )
 def test_committed_notebook_survives_rows_that_were_never_recorded(

@@ -71,6 +71,12 @@ def context_of_card(ordinal: int) -> int:
     return int(check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(ordinal)))))
 
 
+def is_on_card_of(context: int, address: int) -> bool:
+    owner = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    with inside(context):
+        return int(check(cu.cuPointerGetAttribute(owner, address))) == int(_device())
+
+
 def context_of_stream(stream: int) -> int:
     return int(check(cu.cuStreamGetCtx(stream)))
 

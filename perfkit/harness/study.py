@@ -138,7 +138,7 @@ class Study:
         quick = QUICK if self._orders.quick and self.live else {}
         settings = replace(self._options, device=self.device, **options | quick)
         sweep = Sweep.checked(problem, variants, shapes, settings)
-        if quick:
+        if self._orders.quick:
             sweep = replace(sweep, shapes=sweep.shapes[:1])
         start = len(self._records)
         if self._measuring:

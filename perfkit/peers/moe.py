@@ -43,6 +43,13 @@ def combine(rows: Any, places: Any, weights: Any) -> Any:
     return weights.unsqueeze(1).bmm(restored).squeeze(1)
 
 
+def embedding_bag(rows: Any, places: Any, weights: Any) -> Any:
+    """One operator that gathers rows and makes their weighted sums."""
+    import torch
+
+    return torch.nn.functional.embedding_bag(places, rows, mode="sum", per_sample_weights=weights)
+
+
 def dequantised(experts: int, **inputs: Any) -> dict[str, np.ndarray]:
     import torch
 
@@ -99,7 +106,7 @@ def peers(problem: str) -> list[Variant]:
     if problem == "moe_group":
         return [Variant(group, name="torch", prepare=counts, **torch)]
     if problem == "moe_combine":
-        return [Variant(combine, name="torch", **torch)]
+        return [Variant(combine, name="torch", **torch), Variant(embedding_bag, **torch)]
     if problem == "moe_layer":
         narrow = torch | {"prepare": dequantised, "tolerance": BFLOAT16_TOLERANCE}
         return [

@@ -19,7 +19,7 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 from perfkit.errors import UsageError, uncoloured
 from perfkit.harness.study import Orders
 from perfkit.project.notebooks import Notebook
-from perfkit.runs.recordings import PACKAGE, ROOT_VARIABLE, project_root
+from perfkit.runs.recordings import PACKAGE
 
 KERNEL = "perfkit"
 # A cell is stopped after this many times its notebook's budget: slower cards need room.
@@ -60,7 +60,7 @@ def execute(notebook: Notebook, parameters: Mapping[str, Any], orders: Orders) -
                 request_save_on_cell_execute=False,
                 stderr_file=sys.stderr,
                 execution_timeout=limit_s,
-                extra_arguments=["--HistoryManager.enabled=False", "--log-level=ERROR"],
+                extra_arguments=["--HistoryManager.enabled=False", "--log-level=CRITICAL"],
             )
         except papermill.PapermillExecutionError as error:
             if error.ename == UsageError.__name__:
@@ -82,8 +82,7 @@ def child_environment(orders: Orders) -> dict[str, str]:
     paths = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
     paths += [] if "-packages" in PACKAGE.parent.name else [str(PACKAGE.parent)]
     memory = {name: os.environ.get(name, value) for name, value in KEEP_MEMORY.items()}
-    places = {"PYTHONPATH": os.pathsep.join(paths), ROOT_VARIABLE: str(project_root())}
-    return {**places, **memory, **orders.as_environment()}
+    return {"PYTHONPATH": os.pathsep.join(paths), **memory, **orders.as_environment()}
 
 
 @contextmanager

@@ -184,7 +184,9 @@ def _perform(task: Task, scratch: Path, quick: bool) -> tuple[int, str]:
 def _orders(task: Task, draft: Path, notes: str, quick: bool) -> Orders:
     if task.recording:
         recording = str(task.recording.resolve())
-        return Orders(replay_from=recording, notes_to=notes, parameters=task.parameters)
+        return Orders(
+            replay_from=recording, notes_to=notes, quick=quick, parameters=task.parameters
+        )
     flags = ["--quick"] * quick
     flags += [word for key, value in task.parameters.items() for word in ("-p", f"{key}={value}")]
     command = shlex.join(["perfkit", "report", task.notebook.name, *flags])

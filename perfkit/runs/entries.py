@@ -46,7 +46,7 @@ class Entry:
                 self.cost = record
             case "conditions":
                 self.conditions = record
-            case "gate":
+            case "gate" if record["variant"] in self.variants:
                 self.gates[record["variant"]] = {**record, "status": record["status"]}
             case "skip" if record.get("clock"):
                 self.samples.pop((record["variant"], record["mode"], record["clock"]), None)

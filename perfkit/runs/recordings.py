@@ -6,13 +6,10 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parents[1]
 # The built-in studies. A wheel carries a copy of the checkout's.
 BUILT_IN = PACKAGE / "_studies" if (PACKAGE / "_studies").is_dir() else PACKAGE.parent
-ROOT_VARIABLE = "PERFKIT_ROOT"
 
 
 def project_root() -> Path:
     """The nearest folder with `notebooks/`, from here up to the repository's top; or else here."""
-    if told := os.environ.get(ROOT_VARIABLE):
-        return Path(told)
     here = Path.cwd()
     for folder in (here, *here.parents):
         marked = any((folder / name).exists() for name in (".git", "pyproject.toml"))

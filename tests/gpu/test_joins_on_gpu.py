@@ -1,3 +1,4 @@
+import gc
 from contextlib import closing
 
 import numpy as np
@@ -192,11 +193,22 @@ def test_two_cards_without_peer_access(monkeypatch):
     assert all("cannot reach" in reason for reason in rows.query("status != 'ok'")["reason"])
 
 
+def test_a_join_keeps_its_link_and_streams_alive():
+    x0, x1 = (cuda.to_device(np.ones(8, "f4")) for _ in range(2))
+    join = Link(8, (cuda.stream() for _ in range(2))).bind(x0, x1)
+    gc.collect()
+    cuda.current_context().memory_manager.deallocations.clear()
+    cuda.current_context().deallocations.clear()
+    join()
+    assert x0.copy_to_host().tolist() == x1.copy_to_host().tolist() == [2] * 8
+
+
 def test_bad_input():
     streams = [driver.new_stream(), driver.new_stream()]
     x, y = cuda.device_array(8, "f4"), cuda.device_array(8, "f4")
     for call, words in [
         (lambda: Link(8, streams).bind(x, x), "must not overlap"),
+        (lambda: Link(8, streams).bind(x, np.ones(8, "f4")), "x1 must lie"),
         (lambda: Link(8, streams).bind(x, blank(9)), "x1 must have the shape"),
         (lambda: Link(8, streams, "push_fold").bind(x, y, rank=0), "only one_shot"),
         (lambda: compared([0, 99]), "There is no card 99"),

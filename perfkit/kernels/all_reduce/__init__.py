@@ -19,7 +19,7 @@ from perfkit.harness.layout import bits
 from perfkit.harness.problem import Problem
 from perfkit.harness.variant import Scratch, Variant
 from perfkit.kernels.all_reduce import protocols
-from perfkit.kernels.all_reduce.joins import METHODS, Pair, Rank
+from perfkit.kernels.all_reduce.joins import METHODS, Pair, Rank, fewest_processors
 from perfkit.kernels.all_reduce.link import NO_PEER_ACCESS, Link
 from perfkit.kernels.parts import operands
 
@@ -31,6 +31,7 @@ LONGEST_COMPUTE_US = 100_000
 
 
 def inputs(rng: np.random.Generator, n: int, compute_us: float = 0) -> dict[str, np.ndarray]:
+    """The error words count as inputs, so the harness wants them unchanged after every sample."""
     operands.counts(n=n)
     if isinstance(compute_us, str) or not 0 <= compute_us <= LONGEST_COMPUTE_US:
         raise UsageError(
@@ -40,16 +41,13 @@ def inputs(rng: np.random.Generator, n: int, compute_us: float = 0) -> dict[str,
     return {"x0": x0, "x1": x1, "errors0": np.zeros(1, np.int32), "errors1": np.zeros(1, np.int32)}
 
 
-def reference(x0: Any, x1: Any, errors0: Any, errors1: Any) -> dict[str, np.ndarray]:
-    return {"x0": x0 + x1, "x1": x0 + x1, "errors0": errors0, "errors1": errors1}
+def reference(x0: np.ndarray, x1: np.ndarray) -> dict[str, np.ndarray]:
+    return {"x0": x0 + x1, "x1": x0 + x1}
 
 
-def check(x0: Any, x1: Any, errors0: Any, errors1: Any, expected: Any) -> str | None:
+def check(x0: np.ndarray, x1: np.ndarray, expected: Any) -> str | None:
     """Rounding the float64 sum of two floats gives just what float32's own addition does."""
     total = bits(expected["x0"].astype(np.float32))
-    for rank, errors in enumerate((errors0, errors1)):
-        if errors.any():
-            return f"rank {rank} gave up waiting for its peer"
     for rank, x in enumerate((x0, x1)):
         if (wrong := bits(x) != total).any():
             return f"{wrong.sum():,} of rank {rank}'s sums differ, first at {wrong.argmax()}"
@@ -62,7 +60,7 @@ problem = Problem(
     reference,
     flops=lambda n: 2 * n,
     bytes=lambda n: 24 * n,  # Each rank reads its own array and its peer's, and writes its own.
-    inplace=["x0", "x1", "errors0", "errors1"],
+    inplace=["x0", "x1"],
     check=check,
     identical=True,
     ranks=2,
@@ -94,7 +92,10 @@ def variant(method: str, *kernels: Kernel) -> Variant:
         )
         spin = service.pause().over(1, int(1000 * compute_us))
         compute = [spin.bind_on_any_card(rank.stream) for rank in (zero, one) if compute_us]
-        return in_turn(compute + METHODS[method](Pair((zero, one), driver.card().processors)))
+        return in_turn(
+            compute
+            + METHODS[method](Pair((zero, one), fewest_processors([zero.stream, one.stream])))
+        )
 
     @functools.wraps(bind)
     def join(*args: Any, **kwargs: Any) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from perfkit.device import driver
@@ -46,6 +46,12 @@ class Pair(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int, int]:
         return self.n, self.grid * protocols.THREADS, int(self.patience_s * 1e9)
+
+
+def fewest_processors(streams: Iterable[int]) -> int:
+    return min(
+        driver.inside(driver.context_of_stream(each))(driver.processors)() for each in streams
+    )
 
 
 def host_bounce(pair: Pair) -> list[Work]:

@@ -35,7 +35,8 @@ class Link:
         operands.choice("method", method, METHODS)
         if not isinstance(patience_s, int | float) or not 0 < patience_s <= 3600:
             raise UsageError(f"patience_s must be over 0 and at most 3600, not {patience_s!r}.")
-        handles = [driver.stream_handle(each) for each in streams] if np.iterable(streams) else []
+        streams = list(streams) if np.iterable(streams) else []
+        handles = [driver.stream_handle(each) for each in streams]
         if (
             len(handles) != 2
             or handles[0] == handles[1]
@@ -45,18 +46,17 @@ class Link:
                 "A link needs two different streams, and neither may be a default one."
             )
         self.n, self.method, self.patience_s = n, method, patience_s
-        self._streams, self._handles = list(streams), handles
+        self._streams, self._handles = streams, handles
         self._contexts = [driver.context_of_stream(handle) for handle in handles]
         if method != "host_bounce" and not driver.enable_peer_access(self._contexts):
             raise UnsupportedError(NO_PEER_ACCESS)
         self._states: list[View] = []
-        self._processors = protocols.MOST_BLOCKS
+        self._processors = joins.fewest_processors(handles)
         for context in self._contexts:
             with driver.inside(context):
                 state = blank(protocols.mailbox_words(n) + 1, dtype=np.int32)
                 memory = driver.allocate(4 * state.size)
                 self._states.append(replace(state, address=memory.address, owner=memory))
-                self._processors = min(self._processors, driver.card().processors)
         self._reset()
 
     def bind(self, x0: Any, x1: Any, rank: int | None = None) -> Work:
@@ -66,20 +66,20 @@ class Link:
         """
         views = {"x0": view_of(x0, "x0"), "x1": view_of(x1, "x1")}
         operands.dense((self.n,), **views)
-        first, second = views.values()
-        if first.on_host or second.on_host or abs(first.address - second.address) < 4 * self.n:
-            raise UsageError("x0 and x1 must be in the cards' memory, and must not overlap.")
+        operands.apart(views, {})
+        for (name, x), context in zip(views.items(), self._contexts, strict=True):
+            if x.on_host or x.address % 4 or not driver.is_on_card_of(context, x.address):
+                raise UsageError(f"{name} must lie, aligned, on the card of its rank's stream.")
         words = protocols.mailbox_words(self.n)
         zero, one = (
             Rank(x, state.flat(0, words), state.flat(words, 1), handle)
             for x, state, handle in zip(views.values(), self._states, self._handles, strict=True)
         )
         halves = METHODS[self.method](Pair((zero, one), self._processors, self.patience_s))
-        if rank is None:
-            return in_turn(halves)
-        if rank not in (0, 1) or len(halves) == 1:
+        if rank is not None and (rank not in (0, 1) or len(halves) == 1):
             raise UsageError("rank must be 0 or 1, and only one_shot and low_latency take one.")
-        return halves[rank]
+        queue = in_turn(halves) if rank is None else halves[rank]
+        return lambda _alive=self: queue()  # type: ignore[misc]
 
     def check(self) -> None:
         """Waits for both ranks. If one has given up, makes the link usable again, and raises."""

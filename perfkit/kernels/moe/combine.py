@@ -114,12 +114,14 @@ def plan(
     return [launch(rows, restored, True, False), launch(restored, out, False, True)]
 
 
-def _check(rows: View, places: View, weights: View, out: View, errors: View) -> None:
+def _check(rows: View, places: View, weights: View, **written: View) -> None:
+    out, errors = written["out"], written["errors"]
     tokens, top, hidden = routes.checked_sizes("places", places, rows, 1, errors)
     operands.dense((tokens * top, hidden), rows=rows)
     operands.dense((tokens, top), weights=weights)
     operands.dense((tokens, hidden), out=out)
     operands.aligned(rows=rows, out=out)
+    operands.apart(written, {"rows": rows, "places": places, "weights": weights})
 
 
 def work_bytes(tokens: int, top: int, hidden: int) -> int:
@@ -131,7 +133,7 @@ def separate(
     rows: View, places: View, weights: View, out: View, work: View, errors: View
 ) -> list[Launch]:
     """One launch puts the rows back in token order, and a second makes their weighted sums."""
-    _check(rows, places, weights, out, errors)
+    _check(rows, places, weights, out=out, work=work, errors=errors)
     restored = routes.carve(work, {"restored": (rows.shape, "f4")})["restored"]
     return plan(rows, places, weights, out, errors, restored)
 
@@ -139,7 +141,7 @@ def separate(
 @launcher
 def fused(rows: View, places: View, weights: View, out: View, errors: View) -> list[Launch]:
     """Sums the rows as it fetches them, which saves a launch and a trip through memory."""
-    _check(rows, places, weights, out, errors)
+    _check(rows, places, weights, out=out, errors=errors)
     return plan(rows, places, weights, out, errors, None)
 
 

@@ -86,6 +86,7 @@ def grouping(counts: bool) -> Any:
             operands.dense(shape, dtype, **{name: parts[name]})
         operands.dense((tokens, hidden), x=x)
         operands.aligned(x=x, gathered=gathered)
+        operands.apart(parts | {"work": work, "errors": errors}, {"x": x, "ids": ids})
         return plan(
             counts, x, ids, errors, parts | routes.carve(work, own_parts(experts, ids.size))
         )

@@ -191,6 +191,8 @@ def layer_launcher(path: Path, stage: str = "") -> Any:
         for name, (shape, dtype) in sizes.operands().items():
             operands.dense(shape, dtype, **{name: given[name]})
         operands.aligned(x=x, out=out, gate_up=gate_up, down=down)
+        operands.apart({"work": work, "errors": errors}, given)
+        operands.apart({"out": out}, {"weights": weights})  # Only the last launch writes it.
         source, target = (
             routes.carve(each, sizes.parts(path.narrow)) for each in (left or work, work)
         )

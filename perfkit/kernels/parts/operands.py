@@ -1,6 +1,6 @@
 """Checks of the arrays that a user passes to a kernel."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,16 @@ def dense(shape: tuple[int, ...], dtype: Any = np.float32, /, **views: View) -> 
 def aligned(**views: View) -> None:
     for name in (name for name, view in views.items() if view.address % 16):
         raise UsageError(f"{name} must start at a multiple of 16 bytes.")
+
+
+def apart(written: Mapping[str, View], read: Mapping[str, View]) -> None:
+    """For contiguous arrays: none that is written may overlap any other."""
+    for name, view in written.items():
+        for other, second in {**read, **written}.items():
+            (start, nbytes), (other_start, other_bytes) = view.extent, second.extent
+            meet = start < other_start + other_bytes and other_start < start + nbytes
+            if meet and other != name and view.address:  # A blank has no address.
+                raise UsageError(f"{name} must not overlap {other}.")
 
 
 def matrices(**views: View) -> tuple[int, int]:
