@@ -52,6 +52,14 @@ def test_edge_shapes(name, rung):
     check_gemv(name, rung, 2, 256, 1, extremes)
 
 
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_edge_shapes_of_small_jobs_under_pdl(name):
+    runnable(name, "tuned_pdl")
+    shape = {"n": 16 * driver.processors() + 5, "k": 1184 if name == "gemv_q8_0" else 1280, "m": 1}
+    assert "paired" in pk.builtin(name)[1]["tuned_pdl"].kernels(**shape)[0].name
+    check_gemv(name, "tuned_pdl", *shape.values())
+
+
 @pytest.mark.parametrize("rung", ["warp_per_block", "wide_loads"])
 def test_quantizer_edge_shapes(rung):
     for k, m in [(128, 1), (2560, 1), (9248, 3)]:
@@ -59,7 +67,10 @@ def test_quantizer_edge_shapes(rung):
 
 
 @pytest.mark.parametrize("late", ["codes", "scales", "sums"])
-@pytest.mark.parametrize("shape", [{"n": 33, "k": 768, "m": 3}, {"n": 47, "k": 9216, "m": 4}])
+@pytest.mark.parametrize(
+    "shape",
+    [{"n": 33, "k": 768, "m": 3}, {"n": 2560, "k": 768, "m": 1}, {"n": 47, "k": 9216, "m": 4}],
+)
 def test_pdl_waits_for_the_launch_that_writes_the_activations(late, shape):
     runnable("gemv_q4_k", "tuned_pdl")
     problem, variants = pk.builtin("gemv_q4_k")

@@ -1,12 +1,22 @@
 import pytest
 from gemv_checks import PROBLEMS, check_gemv, check_probe_sees, check_quantize, extremes
 
+from perfkit.device import driver
+from perfkit.kernels.quant_gemv import tensor
+from perfkit.kernels.quant_gemv.formats import FORMATS
+
 
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_tuned(name):
     check_gemv(name, "tuned", 17, 512, 1)
     check_gemv(name, "tuned_pdl", 3, 288 if name == "gemv_q8_0" else 768, 3)
     check_gemv(name, "tuned", 2, 256, 1, extremes)
+
+
+def test_a_small_job_pairs_its_tiles(monkeypatch):
+    monkeypatch.setattr(driver, "processors", lambda: 1)
+    assert tensor.choose(FORMATS["q4_k"], 17, 768, 1, pdl=True).paired
+    check_gemv("gemv_q4_k", "tuned_pdl", 17, 768, 1)
 
 
 def test_tuned_walks_along_a_long_row():
