@@ -16,11 +16,10 @@ stale: $(SETUP)
 lab: $(SETUP)
 	$(PYTHON) -m jupyterlab $(ARGS)
 
-test: $(SETUP)
-	$(PYTHON) -m pytest -q -n auto --dist loadgroup $(ARGS)
-
-test-full: $(SETUP)
-	$(PYTHON) -m pytest -q -n auto --dist loadgroup --full $(ARGS)
+test-full: FULL := --full
+test test-full: $(SETUP)
+	$(PYTHON) -m pytest -q -n auto --dist loadgroup -m "not alone" $(FULL) $(ARGS)
+	$(PYTHON) -m pytest -q -m alone tests/gpu $(FULL)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

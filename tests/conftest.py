@@ -30,8 +30,9 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("full") and not config.getoption("--full"):
             item.add_marker(pytest.mark.skip(reason="needs --full"))
         if item.get_closest_marker("gpu"):
-            # One worker takes them all: they count the card's free memory, and share its clock.
-            item.add_marker(pytest.mark.xdist_group("gpu"))
+            # A file's kernels are compiled together, by the one worker that then runs them.
+            if "sanitizer" not in item.path.name:
+                item.add_marker(pytest.mark.xdist_group(item.path.stem))
             if reason := driver.why_no_gpu():
                 item.add_marker(pytest.mark.skip(reason=reason))
 

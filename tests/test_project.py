@@ -2,6 +2,7 @@
 
 import csv
 import os
+import pickle
 import re
 import shutil
 import statistics
@@ -15,10 +16,14 @@ from hypothesis import strategies as st
 from toys import ROOT
 
 import perfkit as pk
+from perfkit import cores
 from perfkit.cli import main
+from perfkit.device import compiler, driver
+from perfkit.device.base import Card
 from perfkit.harness.study import Orders
-from perfkit.project import notebooks, parameters, rehearsal
+from perfkit.project import ahead, notebooks, parameters
 from perfkit.project.execution import child_environment
+from perfkit.project.tasks import Task
 from perfkit.runs import recordings
 
 NAMES = [path.stem for path in sorted((ROOT / "notebooks").glob("*.ipynb"))]
@@ -38,7 +43,12 @@ run = study.finish()
 def write_notebook(root, measure=MEASURE, last="run", name="toy", budget=120):
     code = nbformat.v4.new_code_cell
     cells = [nbformat.v4.new_markdown_cell("# Is <i>it</i> twice?")]
-    cells += [code("sizes = [8, 16]\nfactor = 2.0\nrounds = 4", metadata={"tags": ["parameters"]})]
+    cells += [
+        code(
+            "sizes = [8, 16]\nfactor = 2.0\nrounds = 4\nmodes = ['solo']",
+            metadata={"tags": ["parameters"]},
+        )
+    ]
     (root / "notebooks").mkdir(parents=True, exist_ok=True)
     notebook = nbformat.v4.new_notebook(cells=[*cells, code(measure), code(last)])
     notebook.metadata["perfkit"] = {"budget_s": budget}
@@ -211,6 +221,27 @@ def test_reports_at_once_leave_whole_files_and_a_whole_index(project):
     )
 
 
+@pytest.mark.parametrize("early", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_on_a_gpu_reports_are_rendered_while_the_next_one_measures(
+    early, project, monkeypatch, capfd
+):
+    """The CPU stands in for the card, in the notebooks' own processes."""
+    monkeypatch.setattr(driver, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(driver, "card", lambda: Card("gpu", "Stand In", 90, 1, 1, 1))
+    monkeypatch.setattr(notebooks.Notebook, "built_in", True)
+    monkeypatch.setattr(cores, "count", lambda: 8)
+    monkeypatch.setattr(ahead, "CHILD", "pass")
+    write_notebook(project, last="1 / 0", name="late")
+    write_notebook(project, "1 / 0", name="early")
+    assert main(["report", *["-p", "modes=cold", "--out", "."] * early]) == 1
+    assert re.search("late: what was measured is kept", capfd.readouterr().err)
+    assert [path.stem for path in project.glob("*/standin/*.[hj]*")] == ["toy", "toy"]
+    assert "baseline" in (project / "reports/standin/toy.html").read_text()
+    assert re.search(
+        'standin/toy.html">[^<]*: current', (project / "reports/index.html").read_text()
+    )
+
+
 def test_the_index_has_headlines_cards_dates_and_staleness(project):
     (project / "data/h9").mkdir()
     shutil.copy(project / "data/cpu/toy.jsonl", project / "data/h9/toy.jsonl")
@@ -251,15 +282,18 @@ def test_gpu_picks_among_the_visible_cards_and_never_falls_back(
     assert os.environ["CUDA_VISIBLE_DEVICES"] == chosen
 
 
-def test_compiling_ahead_follows_the_parameters(monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        rehearsal, "compile_kernels", lambda kernels, *_, **__: asked.extend(kernels)
-    )
-    notebook = notebooks.Notebook.read(ROOT / "notebooks/quant_gemv.ipynb")
-    rehearsal.compile_ahead([(notebook, {"formats": ["q8_0"]})], 90)
-    names = " ".join(kernel.name for kernel in asked)
-    assert "tensor_gemv(q8_0" in names and "q6_k" not in names
+def test_compiling_ahead_follows_the_parameters_and_fills_the_cache(tmp_path):
+    notebook = notebooks.Notebook.read(ROOT / "notebooks/decode_step.ipynb")
+    (lines,) = ahead.needs([Task(notebook, {"unary_ops": ["neg"]}, "", ROOT, tmp_path)]).values()
+    needed = {
+        getattr(pickle.loads(bytes.fromhex(line)), "name", "torch"): line
+        for line in lines.decode().split()
+    }
+    (name,) = [name for name in needed if "neg" in name and "True" not in name][:1]
+    assert "torch" in needed and not any("tanh" in name for name in needed)
+    with ahead.compiling(needed[name].encode(), 80, quietly=True):
+        pass
+    assert compiler._cache_path(pickle.loads(bytes.fromhex(needed[name])), 80).exists()
 
 
 def test_a_parameter_file_from_windows(tmp_path):

@@ -31,6 +31,7 @@ PACKAGES = (
 )
 # Sweeps that follow each other share their roofs for this long.
 ROOFS_LAST_S = 600
+COOLING_S = 1
 _roofs: dict[Device, tuple[float, list[Roof]]] = {}
 
 
@@ -65,6 +66,10 @@ class Recorder:
             return
         if self.device not in _roofs or time.monotonic() - _roofs[self.device][0] > ROOFS_LAST_S:
             _roofs[self.device] = time.monotonic(), self.device.roofs()
+            # The tensor roofs may meet the power cap, which would slow the first shape.
+            deadline = time.monotonic() + COOLING_S
+            while self.device.conditions().get("throttled") and time.monotonic() < deadline:
+                time.sleep(0.02)
         for roof in _roofs[self.device][1]:
             self.emit("roof", name=roof.name, work=roof.work, us=[round(us, 4) for us in roof.us])
         self.has_roofs = True

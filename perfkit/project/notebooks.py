@@ -68,6 +68,17 @@ class Notebook:
     def code_cells(self) -> list[Any]:
         return [cell for cell in self._content.cells if cell.cell_type == "code"]
 
+    def until_finished(self) -> "Notebook":
+        """Its cells up to the last that finishes a study: all that measure."""
+        content = self.content()
+        ends = [
+            at
+            for at, cell in enumerate(content.cells)
+            if cell.cell_type == "code" and ".finish()" in cell.source
+        ]
+        content.cells = content.cells[: max(ends, default=len(content.cells)) + 1]
+        return Notebook(self.path, content)
+
     def defaults(self) -> dict[str, Any]:
         """What the cell tagged `parameters` assigns."""
         cells = [cell for cell in self.code_cells if "parameters" in cell.metadata.get("tags", ())]

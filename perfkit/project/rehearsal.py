@@ -8,17 +8,14 @@ import hashlib
 import json
 import linecache
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from perfkit import cores
-from perfkit.device.compiler import cache_folder, compile_kernels
+from perfkit.device.compiler import cache_folder
 from perfkit.harness.study import Orders
 from perfkit.project import files
 from perfkit.project.execution import child_environment
@@ -31,7 +28,7 @@ TIME_LIMIT_S = 600
 
 def staleness(notebook: Notebook, recording: Path) -> list[str]:
     """Whatever a replay of the recording finds missing or changed."""
-    notes, failure = _in_child(notebook, Orders(replay_from=str(recording.resolve())))
+    notes, failure = in_child(notebook, Orders(replay_from=str(recording.resolve())))
     found = list(dict.fromkeys(notes.decode().splitlines()))
     return found + ([f"the notebook cannot replay it: {failure}"] if failure else [])
 
@@ -57,44 +54,21 @@ def is_stale(notebook: Notebook, recording: Path) -> bool:
     return stale
 
 
-def compile_ahead(notebooks: Sequence[tuple[Notebook, dict[str, Any]]], arch: int) -> None:
-    """Fills the cache for all these notebooks, with their parameters, on all cores at once.
-
-    Left to themselves, they would compile a sweep at a time. Whatever fails here is left to them.
-    """
-
-    def needs(job: tuple[Notebook, dict[str, Any]]) -> list[Any]:
-        notes, _ = _in_child(job[0], Orders(plans=True, parameters=job[1]))
-        return [pickle.loads(bytes.fromhex(line)) for line in notes.decode().splitlines()]
-
-    with contextlib.suppress(Exception):
-        from perfkit.device import gpu
-
-        needed = [each for found in cores.each(needs, notebooks) for each in found]
-        libraries = [each for each in dict.fromkeys(needed) if isinstance(each, str)]
-        kernels = [k for k in needed if not isinstance(k, str) and not k.why_not(arch)]
-        # A first import also reads a library from disk and compiles its Python, which takes long.
-        importing = [subprocess.Popen(**_command("-c", f"import {name}")) for name in libraries]
-        compile_kernels([*kernels, *gpu.own_kernels(arch)], arch, progress=True)
-        for process in importing:
-            process.communicate()
-
-
-def _command(*arguments: str) -> dict[str, Any]:
-    quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    return {"args": [sys.executable, *arguments], **quiet}
-
-
-def _in_child(notebook: Notebook, orders: Orders) -> tuple[bytes, str]:
+def in_child(notebook: Notebook, orders: Orders) -> tuple[bytes, str]:
     """The study's notes, and the last line of the error if the child failed."""
     with tempfile.TemporaryDirectory(prefix="perfkit-") as folder:
         notes = Path(folder) / "notes"
         notes.touch()
         own = child_environment(replace(orders, notes_to=str(notes))) | {"MPLBACKEND": "agg"}
-        command = _command("-c", CHILD, str(notebook.path), json.dumps(orders.parameters))
+        command = [sys.executable, "-c", CHILD, str(notebook.path), json.dumps(orders.parameters)]
         try:
             done = subprocess.run(
-                **command, cwd=notebook.folder, env=os.environ | own, timeout=TIME_LIMIT_S
+                command,
+                cwd=notebook.folder,
+                env=os.environ | own,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=TIME_LIMIT_S,
             )
         except subprocess.TimeoutExpired:
             return notes.read_bytes(), f"it took over {TIME_LIMIT_S} s"
@@ -108,11 +82,8 @@ def rehearse(path: str, parameters: str = "{}") -> None:
 
     config: Any = Config()
     config.HistoryManager.enabled = False
-    shell, cells = InteractiveShell.instance(config=config), Notebook.read(Path(path)).code_cells
-    last = max(
-        (at for at, cell in enumerate(cells) if ".finish()" in cell.source), default=len(cells)
-    )
-    for at, cell in enumerate(cells[: last + 1]):
+    shell = InteractiveShell.instance(config=config)
+    for at, cell in enumerate(Notebook.read(Path(path)).until_finished().code_cells):
         source, name = shell.transform_cell(cell.source), f"<cell {at}>"
         # Fingerprints read the source from here.
         linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name

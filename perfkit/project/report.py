@@ -1,25 +1,23 @@
 """`perfkit report`: decides what each notebook measures or replays, and where that is written."""
 
-import glob
-import shlex
+import multiprocessing
 import sys
-import tempfile
-import time
-import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from perfkit import cores
-from perfkit.errors import UsageError, describe, unknown
-from perfkit.harness.study import Orders
-from perfkit.project import files, index, notebooks, parameters, rehearsal
-from perfkit.project.execution import NotebookFailed, execute
+from perfkit.errors import UsageError, unknown
+from perfkit.project import ahead, files, index, notebooks, parameters, rehearsal
 from perfkit.project.notebooks import Notebook
-from perfkit.report import pages, verdicts
+from perfkit.project.tasks import Task
 from perfkit.runs import recordings
-from perfkit.runs.reading import load
+
+# With fewer, work in the background would disturb the measuring.
+SPARE_CORES = 8
 
 
 @dataclass(frozen=True)
@@ -30,25 +28,6 @@ class Request:
     recorded: bool = False
     stale: bool = False
     out: Path | None = None
-
-
-@dataclass(frozen=True)
-class Task:
-    """One run of a notebook. It replays `recording`, or else measures, and writes under `base`."""
-
-    notebook: Notebook
-    parameters: dict[str, Any]
-    card: str
-    base: Path
-    recording: Path | None = None
-
-    @property
-    def page(self) -> Path:
-        return self.base / "reports" / self.card / f"{self.notebook.name}.html"
-
-    @property
-    def data(self) -> Path:
-        return self.recording or recordings.path_of(self.base, self.card, self.notebook.name)
 
 
 def report(request: Request) -> int:
@@ -67,22 +46,52 @@ def report(request: Request) -> int:
         print(f"Nothing was measured on a GPU ({no_gpu}). Its reports come from the recorded runs.")
     if request.stale and not tasks:
         print("No recording is stale.")
-    ahead = [(task.notebook, task.parameters) for task in tasks if task.notebook.built_in]
-    if card and len(ahead) > 1 and not request.quick:
-        rehearsal.compile_ahead(ahead, driver.card().arch)
-    states: dict[Path, dict[tuple[str, str], str]] = {}
-    for task in tasks:
-        code, state = _perform(task, (request.out or root / "build").resolve(), request.quick)
-        codes.append(code)
-        if state:
-            states.setdefault(task.base, {})[task.card, task.notebook.name] = state
-    for base, known_states in states.items():
-        all_states = (
-            _other_states(root, known_states) | known_states if base == root else known_states
-        )
-        with files.locked((request.out or root / "build") / "drafts"):
-            index.write(base / "reports", all_states)
-    return max(codes, default=0)
+    together = card and len(tasks) > 1 and all(task.notebook.built_in for task in tasks)
+    if together and not request.quick and cores.count() >= SPARE_CORES:
+        done = _overlapped(tasks, driver.card().arch)
+    else:
+        done = [task.finish() for task in tasks]
+    for base, drafts in {task.base: task.drafts for task in done if task.state}.items():
+        states = {
+            (task.card, task.name): task.state for task in done if task.state and task.base == base
+        }
+        states |= _other_states(root, states) if base == root else {}
+        with files.locked(drafts):
+            index.write(base / "reports", states)
+    return max([*codes, *(task.code for task in done)], default=0)
+
+
+def _overlapped(tasks: Sequence[Task], arch: int) -> list[Task]:
+    """Measures one at a time, while other processes render the last and compile for the next.
+
+    Those that use the host's clock come last, when all compiling is over. The shortest ends them,
+    since nothing hides its rendering.
+    """
+    early = [task for task in tasks if not task.uses_host_clock]
+    late = [task for task in reversed(tasks) if task.uses_host_clock]
+    print("Compiling ahead.", flush=True)
+    needs, done, rendering = ahead.needs(tasks), [], []
+
+    def measure(task: Task) -> None:
+        task.measure()
+        if task.code:
+            done.append(task)
+        else:
+            rendering.append(pool.submit(task.finish))
+
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        with ahead.compiling(b"".join(needs[task] for task in early or late), arch, quietly=False):
+            pass
+        with (
+            ahead.compiling(b"".join(needs.values()), arch, quietly=True)
+            if early
+            else nullcontext()
+        ):
+            for task in early:
+                measure(task)
+        for task in late:
+            measure(task)
+        return done + [future.result() for future in rendering]
 
 
 def _readable(paths: Sequence[Path], alone: bool) -> tuple[list[Notebook], list[int]]:
@@ -128,67 +137,17 @@ def _tasks(notebook: Notebook, request: Request, root: Path, card: str | None) -
         relevant = {name: path for name, path in held.items() if card in (None, name)}
         if relevant and not any(rehearsal.staleness(notebook, path) for path in relevant.values()):
             return
+    task = Task(notebook, changes, card or "cpu", base, scratch.resolve() / "drafts", request.quick)
     if card:
-        yield Task(notebook, changes, card, base)
+        yield task
         return
     for name, path in held.items():
-        yield Task(notebook, changes, name, base, path)
+        yield replace(task, card=name, recording=path)
     if notebook.runs_on_cpu and not request.recorded:
-        yield Task(notebook, changes, "cpu", scratch)
+        yield replace(task, base=scratch)
     elif not held and request.names:  # It may measure on the CPU, or else will say what it lacks.
         if request.recorded:
             raise UsageError(f"{notebook.name} has no recording under data/.")
-        yield Task(notebook, changes, "cpu", scratch)
+        yield replace(task, base=scratch)
     elif not held:
         print(f"{notebook.name}: no recording, so no report.")
-
-
-def _perform(task: Task, scratch: Path, quick: bool) -> tuple[int, str]:
-    """The exit code, and whether the new report is "current" or "stale", if there is one."""
-    name, began = task.notebook.name, time.monotonic()
-    # A new recording waits here until its notebook has run to the end.
-    draft = scratch / "drafts" / f"{name}.{uuid.uuid4().hex[:12]}.jsonl"
-    if not task.recording:
-        print(f"{name}: measuring on the {task.card}.", flush=True)
-    try:
-        with tempfile.NamedTemporaryFile(prefix="perfkit-") as notes:
-            executed = execute(
-                task.notebook, task.parameters, _orders(task, draft, notes.name, quick)
-            )
-            state = "stale" if notes.read() else "current"
-        if any(draft.parent.glob(f"{glob.escape(draft.name)}*.partial")):
-            raise NotebookFailed(
-                "its study is unfinished: call study.finish() after the last sweep"
-            )
-        page, source = pages.render(executed, name), draft if draft.exists() else task.recording
-        faults = verdicts.unexpected(load(source)) if source else []
-        with files.locked(draft.parent):
-            if source == draft:
-                files.replace(task.data, draft.read_bytes())
-            files.replace(task.page, page)
-    except Exception as error:
-        foreseen = isinstance(error, NotebookFailed)
-        print(f"{name}: {error if foreseen else describe(error)}", file=sys.stderr)
-        for kept in draft.parent.glob(f"{glob.escape(draft.name)}*"):
-            print(f"{name}: what was measured is kept in {files.shown(kept)}.", file=sys.stderr)
-        return getattr(error, "exit_code", 1), ""
-    draft.unlink(missing_ok=True)
-    seconds, budget = time.monotonic() - began, task.notebook.budget_s
-    over = f", over its budget of {budget:g} s" if source == draft and seconds > budget else ""
-    print(f"{name}: wrote {files.shown(task.page)} in {seconds:.0f} s{over}.", flush=True)
-    for fault in faults:
-        print(f"{name}: {fault}.", file=sys.stderr)
-    return int(bool(faults)), state
-
-
-def _orders(task: Task, draft: Path, notes: str, quick: bool) -> Orders:
-    if task.recording:
-        recording = str(task.recording.resolve())
-        return Orders(
-            replay_from=recording, notes_to=notes, quick=quick, parameters=task.parameters
-        )
-    flags = ["--quick"] * quick
-    flags += [word for key, value in task.parameters.items() for word in ("-p", f"{key}={value}")]
-    command = shlex.join(["perfkit", "report", task.notebook.name, *flags])
-    recorded = {**task.notebook.defaults(), **task.parameters, "command": command}
-    return Orders(record_to=str(draft), quick=quick, parameters=recorded)

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 def heat_maps(
     run: "Run", title: str, mode: str, tables: Mapping[str, pd.DataFrame], unit: str = ""
 ) -> Figure:
-    """A panel for each table, all on one scale, in which darker is larger."""
+    """A panel for each table, all on one scale from zero, in which darker is larger."""
     values = np.concatenate([[], *(table.to_numpy(float).ravel() for table in tables.values())])
     if not np.isfinite(values).any():
         return figures.empty(run, title, mode, figures.NO_ROWS)
     made, panels = figures.figure(run, title, mode, len(tables), 2.3, 3)
     for panel, (name, table) in zip(panels, tables.items(), strict=True):
-        cells, scale = table.to_numpy(float), (np.nanmin(values), np.nanmax(values))
+        cells, scale = table.to_numpy(float), (min(np.nanmin(values), 0), np.nanmax(values))
         panel.imshow(cells, cmap="Blues", aspect="auto", alpha=0.6, clim=scale)
         for (row, col), value in np.ndenumerate(cells):
             panel.text(col, row, literal(number(value, unit)), ha="center", va="center", fontsize=9)

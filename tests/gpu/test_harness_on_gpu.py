@@ -33,6 +33,7 @@ def double(x, out, stream):
     double_kernel[-(-x.size // 256), 256, stream](x, out)
 
 
+@pytest.mark.alone
 def test_four_modes_and_what_is_recorded():
     problem, variants = pk.builtin("scale")
     run = on_gpu(variants, problem, [{"n": 2560}, {"n": 2**23}], modes=MODES)
@@ -46,6 +47,7 @@ def test_four_modes_and_what_is_recorded():
     assert "did not compile" in run.section.appendix().text
 
 
+@pytest.mark.alone
 def test_every_wrong_kernel_is_caught_for_its_own_reason():
     run = on_gpu(faults.wrong(), faults.problem, [{"rows": 64, "cols": 1027, "size": 1e-12}])
     words = {
@@ -77,6 +79,7 @@ def test_every_wrong_kernel_is_caught_for_its_own_reason():
     assert set(run.samples["variant"]) == {"plain"}
 
 
+@pytest.mark.alone
 def test_honest_kernels_pass_and_each_gets_its_best_clock():
     run = on_gpu(faults.honest(), faults.problem, [{"rows": 64, "cols": 1027, "size": 1e30}])
     clocks = all_ok(run)
@@ -122,6 +125,7 @@ def test_two_ranks_in_place():
     assert row(run, "both").clock == "graph"
 
 
+@pytest.mark.alone
 def test_pytorch_variants():
     torch = pytest.importorskip("torch")
 
@@ -182,6 +186,7 @@ def test_triton_variant():
     assert set(all_ok(run).values()) == {"graph"}
 
 
+@pytest.mark.alone
 def test_cupy_variants():
     cupy = pytest.importorskip("cupy")
 
@@ -231,6 +236,7 @@ def test_numba_compiles_once_perfkit_is_imported():
     assert python(code).returncode == 0
 
 
+@pytest.mark.alone
 def test_a_hundred_calls_leak_no_memory():
     variants = [
         double,

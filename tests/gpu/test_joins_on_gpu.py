@@ -144,6 +144,7 @@ def test_100_000_joins_with_late_ranks_across_the_wrap(devices, method, epoch):
     assert all((ranks.read(x) == 3 * (100_000 + np.arange(ranks.n))).all() for x in ranks.xs)
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("method", SPINNING)
 def test_a_peer_that_never_comes(devices, method, rank):
