@@ -5,7 +5,7 @@ import platform
 from concurrent.futures import ThreadPoolExecutor
 
 from perfkit import cores
-from perfkit.errors import describe
+from perfkit.errors import UsageError, describe
 from perfkit.harness.recorder import installed
 from perfkit.project import notebooks, rehearsal
 from perfkit.runs import recordings
@@ -29,7 +29,13 @@ def doctor() -> int:
         _line("CUDA", f"BROKEN: {describe(error)}")
         fine = False
     root = recordings.project_root()
-    found = map(notebooks.Notebook.read, notebooks.paths(root))
+    found = []
+    for path in notebooks.paths(root):
+        try:
+            found.append(notebooks.Notebook.read(path))
+        except UsageError as error:
+            _line("notebook", str(error))
+            fine = False
     held = [(each, recordings.find(root, each.name, each.built_in)) for each in found]
     with ThreadPoolExecutor(cores.count()) as pool:  # Each check is a process.
         checks = {

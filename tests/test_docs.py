@@ -43,18 +43,37 @@ def test_the_kernels_can_be_called_as_shown():
     assert scope["x0"].copy_to_host()[0] == 3
 
 
-@pytest.mark.parametrize("block", blocks("docs/cli.md", "sh"), ids=lambda block: block.split()[1])
-def test_the_commands_run(block, tmp_path):
-    """The README's run from a wheel, in test_installed.py."""
-    shutil.copytree(ROOT / "data", tmp_path / "data")
+def in_a_shell(block, folder, **variables):
+    shutil.copytree(ROOT / "data", folder / "data")
     start = 'perfkit() { "$PYTHON" -m perfkit "$@"; }; set -e\n'
     given = {"PYTHON": sys.executable, "PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"}
-    environment = os.environ | given | {"CUDA_VISIBLE_DEVICES": "", "SLURM_ARRAY_TASK_ID": "0"}
-    done = subprocess.run(
-        ["bash", "-c", start + block], cwd=tmp_path, env=environment, capture_output=True, text=True
+    environment = os.environ | given | variables
+    return subprocess.run(
+        ["bash", "-c", start + block], cwd=folder, env=environment, capture_output=True, text=True
     )
+
+
+*COMMANDS, CI_STEP = blocks("docs/cli.md", "sh")
+
+
+@pytest.mark.parametrize("block", COMMANDS, ids=lambda block: block.split()[1])
+def test_the_commands_run(block, tmp_path):
+    """The README's run from a wheel, in test_installed.py."""
+    done = in_a_shell(block, tmp_path, CUDA_VISIBLE_DEVICES="", SLURM_ARRAY_TASK_ID="0")
     assert done.returncode == 0, done.stderr
     assert "wrote" in done.stdout or "| softmax |" in done.stdout
+
+
+def test_the_ci_step_does_not_pass_without_a_gpu(tmp_path):
+    assert in_a_shell(CI_STEP, tmp_path, CUDA_VISIBLE_DEVICES="").returncode == 2
+
+
+@pytest.mark.gpu
+def test_the_ci_step_compares_with_the_recording(tmp_path):
+    """Other tests share the card meanwhile, so either verdict will do."""
+    done = in_a_shell(CI_STEP, tmp_path)
+    assert done.returncode in (0, 1) and (tmp_path / "build/diff.html").exists(), done.stderr
+    assert "The new times are" in (tmp_path / "build/comment.md").read_text()
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "reports/README.md"], ids=lambda page: page.name)

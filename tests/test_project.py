@@ -98,7 +98,9 @@ def test_doctor_tells_a_change_of_code_from_a_change_of_comment(project, capsys)
     assert main(["doctor"]) == 0 and "cpu/toy: current" in capsys.readouterr().out
     assert main(["report", "--stale"]) == 0 and "No recording is stale" in capsys.readouterr().out
     write_notebook(project, MEASURE.replace("return factor * x", "return x * factor"))
-    assert main(["doctor"]) == 1 and re.search("STALE\n.*changed.*twice", capsys.readouterr().out)
+    (project / "notebooks/bad.ipynb").write_text("{")
+    assert main(["doctor"]) == 1
+    assert re.search("Cannot read.*bad.*\n.*STALE\n.*changed.*twice", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +141,7 @@ def test_exit_code_follows_the_gates_and_quick_runs_stay_in_build(project, varia
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["tooy"], "Did you mean 'toy'"),
+        (["tooy.ipynb"], "Did you mean 'toy'"),
         (["-p", "size=3"], "Did you mean 'sizes'"),
         (["-p", "rounds=many"], "rounds takes a value like 4"),
         (["-p", "rounds"], "NAME=VALUE"),

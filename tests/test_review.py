@@ -68,7 +68,7 @@ def test_diff_lists_every_kind_in_order(cli):
         ({"a": 11}, 1),
         ({"a": 5}, 0),
         ({"a": "wrong"}, 1),
-        ({"b": 9}, 0),
+        ({"b": 9}, 2),
         ({"a": 10, "b": "wrong"}, 1),
     ],
 )
@@ -125,6 +125,7 @@ def test_folders_pair_by_place_and_else_by_name(cli):
     }
     found = kinds(cli("diff", "a b", "c", "--format", "csv", **runs)[1])
     assert (found["up"], found["lone"]) == ("regressed", "missing")
+    assert "the whole run h200/two" in (out := cli("diff", "a b", "c")[1]) and "lone" not in out
 
 
 def test_names_stay_text_in_every_format(cli, tmp_path):
@@ -216,6 +217,7 @@ def test_a_cut_off_file_and_one_in_utf_16(cli, tmp_path):
     for command in (["show", "cut"], ["diff", "run", "cut"]):
         code, out, err = cli(*command)
         assert code == 0 and "incomplete" in out and err.startswith("perfkit: cut was cut off")
+    assert cli("diff", "run", "cut", "--fail-on-regression")[0] == 2
 
 
 RECORDS = [json.loads(line) for line in (ROOT / "tests/formats/1.jsonl").read_text().splitlines()]

@@ -13,6 +13,8 @@ from perfkit.runs.records import HOST_MODES, MODES
 WARMUP_S = 0.02
 ROUNDS = 40
 TIMEOUT_S = 60.0
+# Set in a notebook that `perfkit report` runs.
+ORDERS_VARIABLE = "PERFKIT_STUDY"
 
 
 @dataclass(frozen=True)

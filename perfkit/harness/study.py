@@ -14,7 +14,7 @@ from perfkit.errors import UsageError, unknown
 from perfkit.fingerprint import fingerprint
 from perfkit.harness.calls import require
 from perfkit.harness.compare import ONE_AT_A_TIME, close_journal, open_journal
-from perfkit.harness.options import ROUNDS, WARMUP_S, Options
+from perfkit.harness.options import ORDERS_VARIABLE, ROUNDS, WARMUP_S, Options
 from perfkit.harness.problem import Problem
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.replay import replay
@@ -24,7 +24,6 @@ from perfkit.runs.reading import load
 from perfkit.runs.records import Record, plain
 from perfkit.runs.run import Run
 
-ORDERS_VARIABLE = "PERFKIT_STUDY"
 QUICK: dict[str, Any] = {"rounds": 8, "warmup": 0.0}
 
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import os
+import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 import numpy as np
 from tqdm import tqdm
@@ -20,7 +22,7 @@ from perfkit.harness.calls import require
 from perfkit.harness.case import Case
 from perfkit.harness.gate import Entrant, Gate
 from perfkit.harness.judge import Fault
-from perfkit.harness.options import Options
+from perfkit.harness.options import ORDERS_VARIABLE, Options
 from perfkit.harness.preflight import preflight, why_skipped
 from perfkit.harness.problem import Problem, Shape, checked_shapes, with_defaults
 from perfkit.harness.recorder import Recorder
@@ -129,8 +131,13 @@ class Sweep:
         try:
             self._compile(device, emit)
             recorder.measure_roofs()
-            quiet = not self.options.progress
-            with tqdm(self.shapes, self.problem.name, leave=False, delay=1, disable=quiet) as shown:
+            bar: Any = {
+                "leave": False,
+                "delay": 1,
+                "disable": not self._watched(),
+                "file": _screen(),
+            }
+            with tqdm(self.shapes, self.problem.name, **bar) as shown:
                 for shape in shown:
                     text = shape_text(shape)
                     shown.set_postfix_str(text, refresh=False)
@@ -145,6 +152,9 @@ class Sweep:
                         raise DeviceError(LOST) from None
         finally:
             device.release()
+
+    def _watched(self) -> bool:
+        return self.options.progress and ("ipykernel" in sys.modules or sys.stderr.isatty())
 
     def kernels(self, device: Device | None = None) -> list[tuple[str, Any]]:
         """Each variant's name with each kernel that it needs, at the shapes that it can run."""
@@ -161,7 +171,8 @@ class Sweep:
             return
         needed = self.kernels(device)
         try:
-            cast("Gpu", device).load([kernel for _, kernel in needed], self.options.progress)
+            with redirect_stderr(_screen()):
+                cast("Gpu", device).load([kernel for _, kernel in needed], self._watched())
         except Exception:  # Each kernel is tried again at its gate, which blames the right variant.
             device.synchronize()
         for name, kernel in needed:
@@ -227,6 +238,12 @@ class Sweep:
         except DeviceError as error:
             failures.append({"reason": str(error)})
         return failures[0] if failures else None
+
+
+def _screen() -> TextIO:
+    """Where progress shows. JupyterLab paints stderr red, and a report keeps stdout."""
+    in_lab = "ipykernel" in sys.modules and ORDERS_VARIABLE not in os.environ
+    return sys.stdout if in_lab else sys.stderr
 
 
 def _admit(gate: Gate, variant: Variant, emit: Emit) -> Entrant | None:

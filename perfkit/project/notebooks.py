@@ -112,7 +112,7 @@ def paths(root: Path, names: Sequence[str] = ()) -> list[Path]:
         elif name.removesuffix(".ipynb") in known:
             found.append(known[name.removesuffix(".ipynb")])
         else:
-            raise unknown("notebook", name, known)
+            raise unknown("notebook", name.removesuffix(".ipynb"), known)
     return list(dict.fromkeys(path.resolve() for path in found or (own or built_in).values()))
 
 

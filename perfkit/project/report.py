@@ -43,7 +43,7 @@ def report(request: Request) -> int:
     card = None if no_gpu else driver.card().short_name
     tasks = [task for notebook in chosen for task in _tasks(notebook, request, root, card)]
     if no_gpu:
-        print(f"Nothing was measured on a GPU ({no_gpu}). Its reports come from the recorded runs.")
+        print(f"Nothing was measured on a GPU ({no_gpu}).")
     if request.stale and not tasks:
         print("No recording is stale.")
     together = card and len(tasks) > 1 and all(task.notebook.built_in for task in tasks)

@@ -32,16 +32,18 @@ def diff(
         [Pair(name, *(load(p) if p else None for p in both)) for name, both in paths.items()], drift
     )
     if page:
-        first, rest = (
-            changes.answer() + changes.warnings(),
-            changes.listed() + changes.environment(),
-        )
+        first, rest = changes.answer(), changes.details()
         body = f"<h1>What changed?</h1>{first.html}{changes.plot()._repr_html_()}{rest.html}"
         files.replace(page, pages.page("What changed?", body))
     if form == "csv":
         print(markup.csv(changes.frame), end="")
     else:
         print(markup.comment(changes.summary) if form == "markdown" else changes.summary().text)
+    if fails and not changes.alarming:  # A check must not pass because it saw nothing.
+        if changes.frame["ratio"].isna().all():
+            raise UsageError("No row has a time in both runs, so nothing was checked.")
+        if cut := [pair.study for pair in changes.pairs if pair.new and not pair.new.complete]:
+            raise UsageError(f"The new run of {cut[0]} was cut off, so it was not wholly checked.")
     return int(fails and changes.alarming)
 
 

@@ -8,12 +8,12 @@ import pandas as pd
 from perfkit import stats
 from perfkit.report import figures, verdicts
 from perfkit.report.figures import COLOURS, GREY, Figure, literal
-from perfkit.report.markup import NOTHING, Block, heading, number, say, table
+from perfkit.report.markup import NOTHING, Block, bullets, heading, number, say, table
 from perfkit.runs import changes
 from perfkit.runs.changes import COLUMNS, KINDS, Pair
 
 TITLES = {"regressed": "Regressions", "improved": "Improvements"}
-MOST_PLOTTED = 30
+MOST_PLOTTED = 20
 
 
 class Changes:
@@ -48,8 +48,9 @@ class Changes:
             for side, run in zip(("old", "new"), runs, strict=True):
                 for text in verdicts.doubts(run) if run is not None else ():
                     found += say(f"in the {side} run of {study}, {text}", "warning")
-        emulated = (verdicts.caveat(run) for pair in self.pairs for run in pair[1:] if run)
-        return sum((say(text, "note") for text in dict.fromkeys(emulated) if text), found)
+            for text in dict.fromkeys(verdicts.caveat(run) for run in runs if run):
+                found += say(f"{study}: {text}", "note") if text else Block()
+        return found
 
     def environment(self) -> Block:
         rows: dict[tuple[str, ...], None] = {}
@@ -64,22 +65,25 @@ class Changes:
 
     def listed(self, most: int | None = None) -> Block:
         """A table for each kind of change, with at most `most` rows."""
-        found, studies = Block(), ["study"] * (len(self.pairs) > 1)
-        for kind, rows in self.frame.groupby("change", sort=False):
-            if kind != "unchanged":
-                shown = (
-                    _shown(row, studies, rows["reason"].any())
-                    for row in rows[:most].to_dict("records")
-                )
-                found += heading(f"{TITLES.get(kind, kind.capitalize())} ({len(rows):,})") + table(
-                    shown
-                )
-                if left := len(rows) - len(rows[:most]):
-                    found += say(f"And {left:,} more, which --format csv lists.", "note")
+        found, several = Block(), len(self.pairs) > 1
+        lone = {p.study: "new" if p.old is None else "missing" for p in self.pairs if None in p[1:]}
+        for kind, every in self.frame[self.frame["change"] != "unchanged"].groupby(
+            "change", sort=False
+        ):
+            whole = every["study"].map(lone) == kind
+            rows, reasons = every[~whole], every["reason"].any()
+            found += heading(f"{TITLES.get(kind, kind.capitalize())} ({len(every):,})")
+            found += bullets(f"the whole run {study}" for study in every[whole]["study"].unique())
+            found += table(_shown(row, several, reasons) for row in rows[:most].to_dict("records"))
+            if left := len(rows) - len(rows[:most]):
+                found += say(f"And {left:,} more, which --format csv lists.", "note")
         return found
 
+    def details(self, most: int | None = None) -> Block:
+        return self.listed(most) + self.environment() + self.warnings()
+
     def summary(self, most: int | None = None) -> Block:
-        return self.answer() + self.warnings() + self.listed(most) + self.environment()
+        return self.answer() + self.details(most)
 
     def plot(self) -> Figure:
         timed = self.frame.dropna(subset=["ratio"])
@@ -88,7 +92,7 @@ class Changes:
         )
         cards = ", ".join(dict.fromkeys(run.card for runs in self._both for run in runs))
         title = f"New time over old, for the {len(rows)} of {len(timed):,} rows that moved most"
-        made, (panel,) = figures.blank(f"{title} · {cards}", height=0.7 + 0.24 * len(rows))
+        made, (panel,) = figures.blank(f"{title} · {cards}", height=0.7 + 0.2 * len(rows))
         colours = dict(zip(KINDS, [COLOURS[4], COLOURS[1]] * 2, strict=False))
         for at, row in enumerate(rows.itertuples()):
             panel.fill_betweenx(
@@ -111,9 +115,14 @@ def _distance(ratio: float) -> float:
     return 0 if pd.isna(ratio) else max(ratio, 1 / ratio)
 
 
-def _shown(row: dict[str, Any], studies: list[str], reasons: bool) -> dict[str, Any]:
-    shown = {name: row[name] for name in (*studies, "problem", "shape", "variant", "mode")}
-    shown |= {"old µs": row["old_us"], "new µs": row["new_us"]}
+def _shown(row: dict[str, Any], several: bool, reasons: bool) -> dict[str, Any]:
+    case = f"{row['study']}: " * several + f"{row['problem']} {row['shape']}, {row['mode']}"
+    shown = {
+        "case": case,
+        "variant": row["variant"],
+        "old µs": row["old_us"],
+        "new µs": row["new_us"],
+    }
     if not pd.isna(row["ratio"]):
         shown["new / old"] = f"{row['ratio']:.2f}× ({row['ratio_low']:.2f}–{row['ratio_high']:.2f})"
         shown |= {"drift allowed": number(100 * row["allowed"], "%"), "code": row["code"]}
