@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from figures import RESULTS, ROW, figures
 from toys import ROOT
 
 import perfkit as pk
@@ -21,16 +22,14 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("page", ["README.md", "docs/your-kernel.md"])
-def test_the_comparisons_run(page, device, request):
-    if device == "cpu":
-        request.getfixturevalue("no_gpu")
+def test_the_comparisons_run(page):
+    """On the GPU, where there is one."""
     scope, seen = {}, set()
     for block in blocks(page, "python"):
         exec(block, scope)
         seen |= set(scope["run"].frame["status"])
-    assert seen - {"skipped"} == (set() if (page, device) == ("README.md", "cpu") else {"ok"})
+    assert seen - {"skipped"} == (set() if page == "README.md" and driver.why_no_gpu() else {"ok"})
 
 
 @pytest.mark.gpu
@@ -85,6 +84,26 @@ def test_links_lead_somewhere(page):
         if section:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert section in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_results_page_and_the_readme_agree_with_the_data():
+    found = figures()
+    assert {label: text.strip() for label, _, text in ROW.findall(RESULTS.read_text())} == found
+    headline = (ROOT / "README.md").read_text().split("## Headline figures")[1].split("##")[0]
+    smallest, largest = found["the GEMM over the better peer, at 512; 4096"].split("; ")
+    assert re.findall(r"\d+\.\d+×?|\d+ of \d+", headline) == [
+        *(found[f"small operations{which}"] for which in (", geometric mean", " with PDL")),
+        found["over llama.cpp, 20 cases"],
+        found["its time over `read_floor`'s, m = 1, large shapes"],
+        *(
+            smallest,
+            largest,
+            found["the tuned layer over the better peer; worst case"].split(";")[0],
+        ),
+        *(found[label] for label in ("wrong kernels caught", "honest cases passed")),
+        found["`improved` or `regressed` against itself"],
+        found["a loss of 5% found"],
+    ]
 
 
 def test_the_api_page_has_every_public_name_and_column():

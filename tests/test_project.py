@@ -1,16 +1,15 @@
 """`perfkit report` and `perfkit doctor`, on a small project of their own and on the real one."""
 
-import csv
 import os
 import pickle
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 
 import nbformat
 import pytest
+from figures import figures
 from hypothesis import given
 from hypothesis import strategies as st
 from toys import ROOT
@@ -236,7 +235,8 @@ def test_on_a_gpu_reports_are_rendered_while_the_next_one_measures(
     write_notebook(project, last="1 / 0", name="late")
     write_notebook(project, "1 / 0", name="early")
     assert main(["report", *["-p", "modes=cold", "--out", "."] * early]) == 1
-    assert re.search("late: what was measured is kept", capfd.readouterr().err)
+    told = capfd.readouterr().err
+    assert "late: what was measured is kept" in told and "replaying" not in told
     assert [path.stem for path in project.glob("*/standin/*.[hj]*")] == ["toy", "toy"]
     assert "baseline" in (project / "reports/standin/toy.html").read_text()
     assert re.search(
@@ -330,6 +330,9 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
         assert text.count("<img") == len(re.findall(r'<img[^>]* alt="[^"]{20}', text))
         links = re.findall(r'<li><a href="#([^"]*)', text)
         assert len(links) > 3 and links == re.findall(r'<h2 id="([^"]*)', text)
+        if name == "quant_gemv":  # The notebook reshapes its frame, where `figures` goes by rows.
+            assert f"{figures()['over llama.cpp, 20 cases']} as fast" in text
+            assert f"worst {figures()['over llama.cpp, worst case']}" in text
         if name == "all_reduce":
             assert all("emulation" in alt for alt in re.findall(r'alt="([^"]*)', text))
 
@@ -346,26 +349,6 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
 def test_committed_notebook_survives_quick(name, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     assert main(["report", name, "--recorded", "--quick", "--out", str(tmp_path)]) == 0
-
-
-def test_the_gemv_report_s_figures_are_the_recording_s(tmp_path, monkeypatch):
-    """The notebook reshapes its frame. This goes row by row."""
-    monkeypatch.chdir(ROOT)
-    assert main(["report", "quant_gemv", "--recorded", "--out", str(tmp_path)]) == 0
-    rows = pk.load(ROOT / "data/h200/quant_gemv.jsonl").frame.query("mode == 'cold'")
-    tuned = {(r.problem, r.shape): r.median_us for r in rows.itertuples() if r.variant == "tuned"}
-    with open(ROOT / "docs/llama-cpp-gemv.csv") as file:
-        theirs = [row for row in csv.DictReader(file) if row["gpu"] == "h200"]
-    ratios = [
-        float(row["cold_us"]) / tuned[f"gemv_{row['format']}", "n={n} k={k} m={m}".format(**row)]
-        for row in theirs
-    ]
-    mean, page = statistics.geometric_mean(ratios), tmp_path / "reports/h200/quant_gemv.html"
-    assert (
-        f"{mean:.2f}× as fast" in page.read_text()
-        and f"worst {min(ratios):.2f}×" in page.read_text()
-    )
-    assert f"{mean:.2f}× as fast as llama.cpp" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize(

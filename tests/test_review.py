@@ -85,6 +85,7 @@ def test_fail_on_regression(cli, new, code):
         ("kernel", ("cold", "graph"), 1, 1.14, 1.2),
         ("peer", ("cold", "graph"), 10, 11.8, 12.3),
         ("kernel", ("batched", "host"), 10, 17, 18),
+        ("peer", ("solo", "host"), 10, 39, 41),
     ],
 )
 def test_each_kind_of_row_has_its_drift(role, series, old, fine, too_slow):

@@ -36,6 +36,8 @@ class Orders:
     # A file to which a replay adds a line for whatever is missing or stale.
     notes_to: str | None = None
     quick: bool = False
+    # The recording to replay was made just now, so there is no need to say that it is one.
+    fresh: bool = False
     # Nothing is measured or replayed. Each note pickles a kernel or a module that is needed.
     plans: bool = False
     parameters: dict[str, Any] = field(default_factory=dict)
@@ -97,9 +99,10 @@ class Study:
             )
             self._records = [self._recording._records[0], *self._recording._of_kind("roof")]
             date = (self._recording.info.get("started") or "at an unknown date").partition("T")[0]
-            self._tell(
-                f"nothing is measured: replaying the {self._recording.card}, recorded {date}"
-            )
+            if not self._orders.fresh:
+                self._tell(
+                    f"nothing is measured: replaying the {self._recording.card}, recorded {date}"
+                )
         self.device: str = (self._records[0].get("card") or {}).get("kind", "gpu")
 
     def _find_recording(self, gpu: str | None, why: str) -> Path:

@@ -103,7 +103,11 @@ class Task:
         if self.recording:
             recording = str(self.recording.resolve())
             return Orders(
-                replay_from=recording, notes_to=notes, quick=self.quick, parameters=self.parameters
+                replay_from=recording,
+                fresh=self.recording == self.draft,
+                notes_to=notes,
+                quick=self.quick,
+                parameters=self.parameters,
             )
         flags = ["--quick"] * self.quick
         flags += [

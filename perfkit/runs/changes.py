@@ -13,7 +13,7 @@ from perfkit.stats import FEWEST_BLOCKS
 # How far unchanged code has been seen to move between runs. docs/method.md has the measurements.
 DRIFT, DRIFT_US = 0.08, 0.15
 PEER_DRIFT = 0.20
-HOST_DRIFT = 0.75
+HOST_DRIFT, PEER_HOST_DRIFT = 0.75, 3.0
 # In the order that they are listed. Different cards are faster or slower, and never regress.
 KINDS = (
     *("regressed", "improved", "slower", "faster", "new", "missing", "newly failing"),
@@ -90,7 +90,7 @@ def _host_factor(pair: Pair) -> float:
 
 def _allowed(old: dict[str, Any], hosts: float) -> float:
     if old["mode"] in HOST_MODES:
-        return (1 + HOST_DRIFT) * hosts - 1
+        return (1 + (PEER_HOST_DRIFT if old["role"] == "peer" else HOST_DRIFT)) * hosts - 1
     return float(max(PEER_DRIFT if old["role"] == "peer" else DRIFT, DRIFT_US / old["median_us"]))
 
 

@@ -1,0 +1,245 @@
+"""Every figure of docs/results.md and the README, worked out from data/ and not by the notebooks.
+
+After a new recording, `python tests/figures.py` writes them into the results page's tables.
+"""
+
+import functools
+import re
+import statistics
+
+import pandas as pd
+from toys import ROOT
+
+import perfkit as pk
+from perfkit.kernels import quant_gemv
+from perfkit.peers import llama_cpp
+
+mean = statistics.geometric_mean
+RESULTS = ROOT / "docs/results.md"
+ROW = re.compile(r"^\| (?!figure|---)([^|]+) \|([^|]*)\|([^|]*)\|$", re.M)
+
+
+@functools.cache
+def run(name):
+    return pk.load(ROOT / f"data/h200/{name}.jsonl")
+
+
+def times(name, problem, mode="cold", column="median_us"):
+    """By shape and variant, row by row."""
+    rows = run(name).frame.query("problem == @problem and mode == @mode")
+    return rows.pivot(index="shape", columns="variant", values=column)
+
+
+def each(form, *values):
+    return "; ".join(form.format(value) for value in values)
+
+
+def device():
+    roofs, small = run("device").roofs["value"], times("device", "scale", "batched").loc["n=2560"]
+    yield "DRAM read; copy; L2, in GB/s", each("{:,.0f}", *roofs[["dram_read", "dram_copy", "l2"]])
+    yield "FP32; bfloat16; int8, in TOP/s", each("{:,.0f}", *roofs[["fp32", "bf16", "int8"]] / 1e3)
+    yield "an empty launch in a graph", f"{roofs['launch_graph']:.2f} µs"
+    yield "a launch through Numba's dispatcher; prebound", each("{:.1f} µs", *small)
+    yield "their ratio", f"{small['dispatcher'] / small['prebound']:.1f}×"
+
+
+def nn_kernels():
+    whole = run("nn_kernels")
+    small = whole.select(["rms_norm", "silu_gate", "gelu_gate", "softmax", "row_sum", "row_max"])
+    ours, peers = small.variants("kernel", pdl=False), small.variants("peer")
+    best = small.versus(ours, peers, "cold")
+    rows = small.frame.query("mode == 'cold' and variant in @ours and bytes >= 100e6")
+    yield "small operations, geometric mean", f"{best.geomean:.3f}×"
+    yield "small operations, worst case", f"{best.worst['speedup']:.3f}×"
+    yield (
+        "small operations with PDL",
+        f"{small.versus(small.variants('kernel'), peers, 'cold').geomean:.3f}×",
+    )
+    yield (
+        "the probe that only moves the bytes",
+        f"{small.versus('moves_only', peers, 'cold').geomean:.3f}×",
+    )
+    yield (
+        "share of the DRAM roof, worst case of 100 MB or more",
+        f"{rows.groupby(['problem', 'shape'])['roof_share'].max().min():.1%}",
+    )
+    gemvs, gemm = whole.select(["gemv_q8", "gemv_q4"]), whole.select("gemm_i8_dequant")
+    yield (
+        "`gemv_q8` and `gemv_q4` over `read_floor`, worst case",
+        f"{1 / gemvs.versus('tuned', 'read_floor').worst['speedup']:.2f}",
+    )
+    yield (
+        "`gemv_q4` over PyTorch's, worst case",
+        f"{gemvs.versus('tuned', 'int4pack_only').worst['speedup']:.2f}×",
+    )
+    gains = gemm.versus("tuned", ["triton", "int_mm_only"]).frame["speedup"]
+    us, shares = (gemm.pivot(column) for column in ("median_us", "roof_share"))
+    yield "the GEMM over the better peer, at 512; 4096", each("{:.2f}×", gains[0], gains[2])
+    yield "the same at 2048", f"{gains[1]:.2f}×"
+    yield (
+        "at 2048: Triton; ours; ours writing no results",
+        each("{:.1f} µs", *us.iloc[1][["triton", "tuned", "no_results"]]),
+    )
+    yield "its share of the int8 roof at 2048; 4096", each("{:.0%}", *shares["tuned"].iloc[1:])
+
+
+def harness_check():
+    rows = run("harness_check").frame.query("headline")
+    seen = {each["name"]: each["value"] for each in run("harness_check")._of_kind("observation")}
+    others = {name: us[0] for name, us in seen["other timers"]["us"].items()}
+    honest = rows.query("problem not in ['spin', 'doubling'] and not faulty")
+    shortest = rows.query("problem == 'spin'")["median_us"].min()
+    honest = honest[~honest["shape"].str.contains("size=1e-12")]
+
+    def count(hits):
+        return f"{hits.sum()} of {len(hits)}"
+
+    yield "wrong kernels caught", count(rows.query("faulty")["status"] == "failed")
+    yield "honest cases passed", count(honest["status"] == "ok")
+    yield "`warm` minus CUPTI, for the shortest kernel", f"{shortest - others['CUPTI']:+.2f} µs"
+    yield (
+        "the same for nvbench's cold time; Triton's `do_bench`",
+        each(
+            "{:+.2f} µs", *(others[name] - others["CUPTI"] for name in ("nvbench cold", "do_bench"))
+        ),
+    )
+    yield (
+        "`improved` or `regressed` against itself",
+        count(rows.query("variant == 'itself'")["verdict"].isin(["improved", "regressed"])),
+    )
+    yield (
+        "a loss of 5% found",
+        count(rows.query("variant == '5% slower'")["verdict"] == "regressed"),
+    )
+    yield "two compiled variants judged at a small shape", f"{seen['seconds to judge']:.2f} s"
+
+
+def k_quants():
+    us = pd.concat(
+        {form: times("quant_gemv", f"gemv_{form}") for form in ("q4_k", "q5_k", "q6_k", "q8_0")}
+    )
+    large = [(form, shape) for form, shape in us.index if not shape.startswith(("n=33 ", "n=37 "))]
+    first, fourth = ([case for case in large if case[1].endswith(f"m={m}")] for m in (1, 4))
+    floors = us.loc[first].div(us["read_floor"][first], axis=0)
+    theirs = llama_cpp.times("h200").to_dict("records")
+    gains = [
+        row["cold_us"] / us["tuned"][row["format"], "n={n} k={k} m={m}".format(**row)]
+        for row in theirs
+    ]
+    yield "its time over `read_floor`'s, m = 1, large shapes", f"{mean(floors['tuned']):.2f}"
+    yield (
+        "the same for the k-quants, PDL allowed",
+        f"{mean(floors[['tuned', 'tuned_pdl']].min(axis=1)[['q4_k', 'q5_k', 'q6_k']]):.2f}",
+    )
+    yield "over llama.cpp, 20 cases", f"{mean(gains):.2f}×"
+    yield "over llama.cpp, worst case", f"{min(gains):.2f}×"
+    yield (
+        "m = 4 over m = 1",
+        f"{mean(us['tuned'][f, s] / us['tuned'][f, s[:-1] + '1'] for f, s in fourth):.2f}",
+    )
+
+
+def decode_step():
+    whole, us = run("decode_step"), times("decode_step", "decode_step").iloc[0]
+    step = whole.select("decode_step")
+    best = step.versus(step.variants("kernel"), "separate", "cold").worst
+    small = whole.select(["scale", "unary", "glu", "norm", "binary"])
+    yield (
+        "as 13 launches; as one with PDL; the GEMV alone",
+        each("{:.3g} µs", *us[["separate", "one_launch_pdl", "gemv_only"]]),
+    )
+    yield "the best over the 13 launches", f"{best['speedup']:.2f}×"
+    yield "its time over the GEMV's", f"{best['median_us'] / us['gemv_only']:.2f}"
+    yield (
+        "a fused norm and multiply over its two launches",
+        f"{whole.versus('fused', 'separate', 'cold').geomean:.2f}×",
+    )
+    yield (
+        "each small operation over PyTorch, worst case",
+        f"{small.versus(['prebound', 'tuned'], 'torch', 'cold').worst['speedup']:.2f}×",
+    )
+
+
+def gguf_model():
+    timed = quant_gemv.load_model().tensors.query("use == 'timed'")
+    us = sum(
+        times("gguf_model", f"gemv_{t.type}")["tuned"][f"n={t.n} k={t.k}"]
+        for t in timed.itertuples()
+    )
+    at_roof = timed["bytes"].sum() / run("gguf_model").roofs["value"]["dram_read"] / 1e3
+    yield (
+        "the products of a token; their bytes at the DRAM roof",
+        each("{:.2f} ms", us / 1e3, at_roof / 1e3),
+    )
+
+
+def walk_on_spheres():
+    whole = run("walk_on_spheres")
+    yield "`while_loop` over `fold`", f"{whole.versus('while_loop', 'fold').geomean:.2f}×"
+    yield (
+        "`persistent` over `while_loop`",
+        f"{whole.versus('persistent', 'while_loop').geomean:.2f}×",
+    )
+
+
+def moe():
+    group, combine, layer = (
+        run("moe").select(f"moe_{part}") for part in ("group", "combine", "layer")
+    )
+    fusing, ahead = (
+        combine.versus("fused", "separate"),
+        layer.versus("tuned", layer.variants("peer")),
+    )
+    over_floor = (layer.pivot() / layer.pivot("floor_us"))["tuned"].iloc[-3:]
+    yield "`counting` over PyTorch", f"{group.versus('counting', 'torch').geomean:.1f}×"
+    yield (
+        "`counting` over `argsort`, worst case",
+        f"{group.versus('counting', 'argsort').worst['speedup']:.2f}×",
+    )
+    yield (
+        "the fused combine over `separate`; worst case",
+        each("{:.2f}×", fusing.geomean, fusing.worst["speedup"]),
+    )
+    yield (
+        "the tuned layer over the better peer; worst case",
+        each("{:.2f}×", ahead.geomean, ahead.worst["speedup"]),
+    )
+    yield (
+        "what counting; fusing gain in that layer",
+        each(
+            "{:.2f}×",
+            *(layer.versus("tuned", f"tuned_{name}").geomean for name in ("argsort", "separate")),
+        ),
+    )
+    yield "its time over `floor_us`, production size, 16 tokens", f"{over_floor.iloc[1]:.2f}"
+    yield "the same at 1; 256 tokens", each("{:.2f}", over_floor.iloc[0], over_floor.iloc[2])
+
+
+def all_reduce():
+    plain = run("all_reduce").select(shapes=[{"n": 4**power} for power in range(5, 9)])
+    gates, warm = plain.frame.query("headline")["status"] == "ok", plain.pivot(mode="warm")
+    yield "variants and sizes that are bit-exact", f"{gates.sum()} of {len(gates)}"
+    yield (
+        "`low_latency` at 1,024; 65,536 floats (`warm`)",
+        each("{:.2f} µs", *warm["low_latency"].iloc[[0, -1]]),
+    )
+    yield (
+        "over `host_bounce`, worst size (`batched`)",
+        f"{plain.versus('low_latency', 'host_bounce', 'batched').worst['speedup']:.2f}×",
+    )
+
+
+@functools.cache
+def figures():
+    studies = [device, nn_kernels, harness_check, k_quants, decode_step, gguf_model]
+    return {
+        label: text
+        for study in (*studies, walk_on_spheres, moe, all_reduce)
+        for label, text in study()
+    }
+
+
+if __name__ == "__main__":
+    RESULTS.write_text(
+        ROW.sub(lambda row: f"| {row[1]} |{row[2]}| {figures()[row[1]]} |", RESULTS.read_text())
+    )
