@@ -95,6 +95,21 @@ def test_each_kind_of_row_has_its_drift(role, series, old, fine, too_slow):
     assert [Changes([Pair("", before, after)]).alarming for after in afters] == [False, True]
 
 
+def test_the_host_s_drift_hides_nothing_in_the_plot_or_the_mean():
+    old, new = (
+        made_up(
+            {
+                n: {"a": {("solo", "host"): host, ("cold", "graph"): cold if n else 10}}
+                for n in range(25)
+            }
+        )
+        for host, cold in ((10, 10), (15, 12))
+    )
+    changes = Changes([Pair("", old, new)])
+    assert "1.19" in changes.answer().text
+    assert all("cold" in label.get_text() for label in changes.plot().axes[0].get_yticklabels())
+
+
 def test_other_cards_and_other_clocks_never_regress(cli):
     other = changed(made_up({1: {"a": 30, "b": 1}}), card=CARD | {"name": "Other"})
     code, out, _ = cli(

@@ -1,5 +1,6 @@
 """What `perfkit diff` shows: the answer, the changed rows by kind, and a plot."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from perfkit.report.figures import COLOURS, GREY, Figure, literal
 from perfkit.report.markup import NOTHING, Block, bullets, heading, number, say, table
 from perfkit.runs import changes
 from perfkit.runs.changes import COLUMNS, KINDS, Pair
+from perfkit.runs.records import GPU_MODES
 
 TITLES = {"regressed": "Regressions", "improved": "Improvements"}
 MOST_PLOTTED = 20
@@ -20,7 +22,7 @@ class Changes:
     def __init__(self, pairs: Sequence[Pair], drift: float | None = None) -> None:
         self.pairs = pairs
         found = [row for pair in pairs for row in changes.rows(pair, drift)]
-        found.sort(key=lambda row: (KINDS.index(row["change"]), -_distance(row["ratio"])))
+        found.sort(key=lambda row: (KINDS.index(row["change"]), -_distance(row)))
         self.frame = pd.DataFrame(found, columns=COLUMNS)
         self._both = [(p.old, p.new) for p in pairs if p.old is not None and p.new is not None]
 
@@ -31,10 +33,15 @@ class Changes:
     def answer(self) -> Block:
         counts = self.frame["change"].value_counts(sort=False)
         parts = [f"{counts[kind]:,} {kind}" for kind in KINDS if kind in counts]
-        mean = stats.geometric_mean(self.frame["ratio"].dropna().tolist())
+        timed = self.frame.dropna(subset=["ratio"])
+        on_card = timed[timed["mode"].isin(GPU_MODES)]  # The host's clock would drown these.
+        mean = stats.geometric_mean((on_card if len(on_card) else timed)["ratio"].tolist())
         text = f"Of {len(self.frame):,} rows: {', '.join(parts) or 'none'}."
-        if self.frame["ratio"].notna().any():
-            text += f" The new times are {mean:.3f}× the old (geometric mean)."
+        if len(timed):
+            clock = "GPU" if len(on_card) else "host"
+            text += (
+                f" The new times are {mean:.3f}× the old (geometric mean, on the {clock}'s clock)."
+            )
         else:
             text += " No row has a time in both runs."
         cards = {f"{old.card} to {new.card}": 0 for old, new in self._both if old.card != new.card}
@@ -87,11 +94,10 @@ class Changes:
 
     def plot(self) -> Figure:
         timed = self.frame.dropna(subset=["ratio"])
-        rows = timed.loc[timed["ratio"].map(_distance).nlargest(MOST_PLOTTED).index].sort_values(
-            "ratio"
-        )
+        farthest = sorted(timed.to_dict("records"), key=_distance, reverse=True)[:MOST_PLOTTED]
+        rows = pd.DataFrame(farthest, columns=COLUMNS).sort_values("ratio")
         cards = ", ".join(dict.fromkeys(run.card for runs in self._both for run in runs))
-        title = f"New time over old, for the {len(rows)} of {len(timed):,} rows that moved most"
+        title = f"New time over old, for the {len(rows)} of {len(timed):,} rows furthest out for their drift"
         made, (panel,) = figures.blank(f"{title} · {cards}", height=0.7 + 0.2 * len(rows))
         colours = dict(zip(KINDS, [COLOURS[4], COLOURS[1]] * 2, strict=False))
         for at, row in enumerate(rows.itertuples()):
@@ -111,8 +117,13 @@ class Changes:
         return made
 
 
-def _distance(ratio: float) -> float:
-    return 0 if pd.isna(ratio) else max(ratio, 1 / ratio)
+def _distance(row: dict[str, Any]) -> float:
+    """How far it moved, in allowances."""
+    return (
+        0
+        if pd.isna(row["ratio"])
+        else abs(math.log(row["ratio"])) / math.log1p(row["allowed"] + 1e-6)
+    )
 
 
 def _shown(row: dict[str, Any], several: bool, reasons: bool) -> dict[str, Any]:
