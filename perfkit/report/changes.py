@@ -97,7 +97,7 @@ class Changes:
         farthest = sorted(timed.to_dict("records"), key=_distance, reverse=True)[:MOST_PLOTTED]
         rows = pd.DataFrame(farthest, columns=COLUMNS).sort_values("ratio")
         cards = ", ".join(dict.fromkeys(run.card for runs in self._both for run in runs))
-        title = f"New time over old, for the {len(rows)} of {len(timed):,} rows furthest out for their drift"
+        title = f"New time over old: the {len(rows)} of {len(timed):,} rows that stand out most"
         made, (panel,) = figures.blank(f"{title} · {cards}", height=0.7 + 0.2 * len(rows))
         colours = dict(zip(KINDS, [COLOURS[4], COLOURS[1]] * 2, strict=False))
         for at, row in enumerate(rows.itertuples()):
