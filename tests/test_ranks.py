@@ -50,7 +50,16 @@ def test_everything_says_when_ranks_share_a_card(cards):
     )
     texts = [
         getattr(run.section, part)().text
-        for part in ("verdict", "table", "correctness", "modes", "losses")
+        for part in (
+            "verdict",
+            "table",
+            "variants",
+            "correctness",
+            "modes",
+            "losses",
+            "registers",
+            "environment",
+        )
     ]
     texts += [
         getattr(run.plot, plot)().get_suptitle()

@@ -138,7 +138,10 @@ class Sections:
             for (label, about), users in owners.items()
         ]
         order = [row["problem"] for row in rows if row["problem"] != "all"] + ["all"]
-        return table(sorted(rows, key=lambda row: order.index(row["problem"])), group=1)
+        return (
+            table(sorted(rows, key=lambda row: order.index(row["problem"])), group=1)
+            + self.caveat()
+        )
 
     def correctness(self) -> Block:
         """Each variant's gates, with its worst error over its tolerance."""
@@ -228,7 +231,7 @@ class Sections:
             found += say("Kernels that perfkit did not compile, as the driver saw them:") + table(
                 others, 3
             )
-        return found if found.html else say("No GPU kernel was recorded.")
+        return (found if found.html else say("No GPU kernel was recorded.")) + self.caveat()
 
     def environment(self) -> Block:
         info, entries = self._run.info, self._run._entries
@@ -240,6 +243,7 @@ class Sections:
                 f"{card['memory_bytes'] / 2**30:.0f} GiB of memory"
             )
             facts["driver"] = card["driver"]
+        facts["ranks"] = verdicts.caveat(self._run)
         if clocks := [mhz for entry in entries if (mhz := entry.conditions.get("sm_mhz"))]:
             facts["clock"] = f"{min(clocks)} to {max(clocks)} MHz"
         facts["packages"] = ", ".join(f"{k} {v}" for k, v in (info.get("versions") or {}).items())
