@@ -9,7 +9,7 @@ from kernel_checks import FLAT_PROBLEMS, RUNGS
 from toys import CARD, on_cpu, row
 
 import perfkit as pk
-from perfkit.device import compiler, service, tensor_roof
+from perfkit.device import compiler, driver, service, tensor_roof
 from perfkit.device.base import Card
 from perfkit.device.views import View, blank
 from perfkit.kernels import faults, quant_gemv, rms_norm, silu_gate, softmax, sums, yardsticks
@@ -68,7 +68,8 @@ def test_probes_keep_their_loads(name, loads, arch):
 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_gemv_compiles_into_registers(name, arch):
+def test_gemv_compiles_into_registers(name, arch, monkeypatch):
+    monkeypatch.setattr(driver, "arch", lambda: arch)
     variants = pk.builtin(name)[1]
     chosen = [("default", 2560, 1), ("tuned", 2560, 1), ("tuned_pdl", 9216, 4)]
     if name == "gemv_q5_k":
@@ -176,7 +177,8 @@ def test_short_names(name, short):
         ),
     ],
 )
-def test_products_compile_into_registers(name, shape, marks, arch):
+def test_products_compile_into_registers(name, shape, marks, arch, monkeypatch):
+    monkeypatch.setattr(driver, "arch", lambda: arch)
     for rung, variant in pk.builtin(name)[1].items():
         kernels = variant.kernels(**shape) if variant.role == "kernel" else []
         for artifact in compiled(kernels, arch):
@@ -204,6 +206,7 @@ def test_the_experts_and_the_joins_compile_into_registers(arch):
     shape = {"experts": 128, "tokens": 16, "top": 8, "hidden": 2048, "intermediate": 768}
     variants = pk.builtin("moe_layer", ["argsort", "tuned_separate"])[1].values()
     kernels = [k for variant in variants for k in variant.kernels(**shape)]
+    kernels += pk.builtin("moe_layer")[1]["experts_no_decode"].kernels(**shape)
     kernels += pk.builtin("moe_group")[1]["counting"].kernels(experts=8, tokens=65536)
     joins = [k for variant in pk.builtin("all_reduce")[1].values() for k in variant.kernels()]
     artifacts = compiled(kernels + joins, arch)

@@ -12,7 +12,7 @@ import perfkit as pk
 from perfkit.device.views import blank
 from perfkit.harness.case import Case
 from perfkit.kernels import quant_gemv, quantize_q8
-from perfkit.kernels.quant_gemv import formats, problems, tiles
+from perfkit.kernels.quant_gemv import formats, problems, tensor, tiles
 
 forms = st.sampled_from(list(formats.FORMATS.values()))
 
@@ -124,3 +124,10 @@ def test_the_quantizer_s_check_can_fail(part, spoil):
         [{"k": 2560}],
     )
     assert row(run, "in_float32").status == "ok" and f"wrong {part}" in row(run).reason
+
+
+@given(forms, st.integers(1, 300_000), st.integers(1, 400), st.integers(1, 4), st.booleans())
+def test_the_tuned_rule_gives_any_shape_a_team_that_fits(form, n, count, m, pdl):
+    team, once, _ = tensor.choose(form, n, 256 * count, m, pdl)
+    assert 1 <= team.warps * team.resident <= 32 and team.size < count + team.cluster
+    assert once == (team.size == count) and team.grid(n) == -(-n // 16) * team.cluster

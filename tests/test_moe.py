@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit.device.views import blank
 from perfkit.harness.case import Case
-from perfkit.kernels.moe import combine, group, layer, routing
+from perfkit.kernels.moe import combine, group, layer, routing, tensor
 
 SHAPE = {
     "experts": 5,
@@ -105,3 +107,9 @@ def test_outputs_may_not_overlap_inputs(part, output, other):
 
 def test_counting_is_one_launch_where_the_routes_allow():
     assert [len(group.counting.launches(**group.blanks(8, n))) for n in (1, 512, 513)] == [1, 1, 3]
+
+
+@given(st.integers(1, 100_000), st.integers(1, 1024), st.integers(1, 200), st.integers(1, 200))
+def test_the_tuned_rule_covers_every_row_and_span(routes, experts, pieces, groups):
+    _, units, ways = tensor.choose(routes, experts, 32 * pieces, 64 * groups)
+    assert 32 * pieces % (16 * units) == 0 and ways <= -(-groups // 4)

@@ -7,6 +7,7 @@ import perfkit as pk
 from perfkit.harness.case import Case
 
 PROBLEM, VARIANTS = pk.builtin("walk_on_spheres")
+RUNGS = [name for name, variant in VARIANTS.items() if variant.role == "kernel"]
 
 
 def philox(counter, key):

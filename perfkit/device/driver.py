@@ -126,6 +126,11 @@ def processors() -> int:
     return 132 if why_no_gpu() else card().processors
 
 
+def arch() -> int:
+    """The card's architecture. With no GPU, launches are planned as for sm_90."""
+    return 90 if why_no_gpu() else card().arch
+
+
 @functools.cache
 def _card(ordinal: int) -> Card:
     device = check(cu.cuDeviceGet(ordinal))

@@ -8,6 +8,9 @@ from numba import cuda
 
 from perfkit.device.views import SIMULATED
 
+# NVVM's number for shared memory's address space.
+SHARED = 3
+
 
 def device_function(fn: Callable[..., Any]) -> Any:
     """A helper for kernels. It is always inlined: typing a real call would need a GPU."""
@@ -27,9 +30,10 @@ def instruction(
 
     `gives` and `takes` have a letter for each operand, which `text` names $0, $1 and so on: `f` is
     float32, `r` int32 and `l` int64. `p` takes two arguments, a pointer and an index, and passes
-    that element's address. Several results come as a tuple. Unless the instruction is `pure`, the
-    compiler keeps it, and keeps it in order with every access to memory. A mere hint is left out
-    on architectures older than `hint_since`.
+    that element's address; `s` does the same with the 32-bit address in a shared array. Several
+    results come as a tuple. Unless the instruction is `pure`, the compiler keeps it, and keeps it
+    in order with every access to memory. A mere hint is left out on architectures older than
+    `hint_since`.
 
     One that `updates` returns nothing. Its first two arguments are a local array and an index, and
     the elements from there on are the operands of `gives`, which it both reads and writes.
@@ -69,6 +73,10 @@ def _intrinsic(
     def operand(context: Any, builder: Any, pending: Iterator[Any], letter: str) -> Any:
         if letter == "p":
             return builder.ptrtoint(element(context, builder, pending), ir.IntType(64))
+        if letter == "s":
+            generic = element(context, builder, pending)
+            shared = builder.addrspacecast(generic, ir.PointerType(generic.type.pointee, SHARED))
+            return builder.ptrtoint(shared, ir.IntType(32))
         return context.cast(builder, *next(pending), kind(letter))
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -82,7 +90,9 @@ def _intrinsic(
         inputs += [builder.load(place) for place in places]
         outputs = [context.get_value_type(kind(letter)) for letter in gives]
         returned = ir.LiteralStructType(outputs) if outputs[1:] else [*outputs, ir.VoidType()][0]
-        constraints = [f"={letter}" for letter in gives] + list(takes.replace("p", "l"))
+        constraints = [f"={letter}" for letter in gives] + list(
+            takes.replace("p", "l").replace("s", "r")
+        )
         constraints += [str(at) for at in range(len(places))] + ([] if pure else ["~{memory}"])
         shape = ir.FunctionType(returned, [value.type for value in inputs])
         result = builder.asm(shape, text, ",".join(constraints), inputs, side_effect=not pure)

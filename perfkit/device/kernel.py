@@ -57,6 +57,7 @@ class Kernel:
     `resident` asks the compiler to leave registers for that many blocks on a multiprocessor.
     `shared_bytes` is the size of `cuda.shared.array(0, ...)`. A `pdl` kernel may start before the
     one ahead of it has ended, so it must call `ptx.wait_for_previous` before it touches memory.
+    Each run of `cluster` blocks starts together, and they can reach each other's shared memory.
     """
 
     def __init__(
@@ -69,9 +70,10 @@ class Kernel:
         resident: int | None = None,
         shared_bytes: int = 0,
         pdl: bool = False,
+        cluster: int = 1,
     ) -> None:
-        self.fn, self.threads, self.pdl = fn, threads, pdl
-        self.since, self.only = max(since, 90) if pdl else since, only
+        self.fn, self.threads, self.pdl, self.cluster = fn, threads, pdl, cluster
+        self.since, self.only = max(since, 90) if pdl or cluster > 1 else since, only
         self.shared_bytes = shared_bytes
         self.bounds = (threads, resident) if resident else (threads,)
         self.name = fn.__name__
@@ -85,7 +87,8 @@ class Kernel:
         self._functions: dict[int, Any] = {}
 
     def __fingerprint__(self) -> tuple[Any, ...]:
-        return self.fn, self.parameters, self.bounds, self.only, self.pdl, self.shared_bytes
+        launch = self.pdl, self.cluster, self.shared_bytes
+        return self.fn, self.parameters, self.bounds, self.only, *launch
 
     def __reduce__(self) -> Any:
         """Another process builds the kernel again, because primitives cannot be pickled."""

@@ -74,11 +74,19 @@ class Launch:
         config.gridDimX, config.gridDimY, config.gridDimZ = *self.grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
         config.sharedMemBytes, config.hStream = kernel.shared_bytes, cu.CUstream(stream)
+        extras = []
         if kernel.pdl:
             overlap = cu.CUlaunchAttribute()
             overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+            extras.append(overlap)
+        if kernel.cluster > 1:
+            cluster = cu.CUlaunchAttribute()
+            cluster.id, size = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster.value.clusterDim
+            size.x, size.y, size.z = kernel.cluster, 1, 1
+            extras.append(cluster)
+        if extras:
+            config.attrs, config.numAttrs = extras, len(extras)
         return config
 
 

@@ -46,6 +46,18 @@ def load_float(address: int) -> float:
     return at(address, 1, f32)[0]
 
 
+@instruction("{.reg .pred p; setp.ne.b32 p, $2, 0; @p st.shared.f32 [$0], $1;}", "", "sfr")
+def store_if(array: Any, index: int, value: float, chosen: bool) -> None:
+    """For any shared array. Behind a branch, its address would be worked out only at the last."""
+    if chosen:
+        array[index] = value
+
+
+@instruction("st.shared.f32 [$0], $1;", "", "rf")
+def store_float(address: int, value: float) -> None:
+    at(address, 1, f32)[0] = value
+
+
 @instruction("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", "", "rrrrr")
 def store4(address: int, a: int, b: int, c: int, d: int) -> None:
     at(address, 4, i32)[:] = a, b, c, d
@@ -76,7 +88,8 @@ def load_matrices(address: int) -> tuple[int, ...]:
 @instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "", "rpr")
 def copy16(address: int, source: Any, index: int, nbytes: int) -> None:
     """Starts copying 16 aligned bytes. With `nbytes` 0, it reads nothing and writes zeros."""
-    at(address, 16, np.int8)[:] = source.run(index, 16) if nbytes else 0
+    count = 16 // source.items.itemsize
+    at(address, 16, np.int8)[:] = source.run(index, count).view(np.int8) if nbytes else 0
 
 
 @instruction("cp.async.commit_group;")
@@ -157,6 +170,32 @@ def wait(barrier: int, parity: int) -> None:
 @instruction("fence.proxy.async.shared::cta;")
 def publish() -> None:
     """Shows this thread's writes to shared memory to the copy engine and to `wgmma`."""
+
+
+# Clusters, on sm_90 and later. The simulator runs blocks in turn, so only a later one can receive.
+
+
+@instruction("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;")
+def join_cluster() -> None:
+    """Tells the cluster that this warp runs, and has made its barriers."""
+
+
+@instruction("barrier.cluster.wait.aligned;")
+def cluster_joined() -> None:
+    """Waits until every warp of the cluster has joined."""
+
+
+@instruction(
+    "{.reg .b32 a, b; mapa.shared::cluster.u32 a, $1, $0; mapa.shared::cluster.u32 b, $3, $0;"
+    " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [a], $2, [b];}",
+    "",
+    "rrfr",
+)
+def send_float(rank: int, address: int, value: float, barrier: int) -> None:
+    """Stores into the cluster's block `rank`. Four bytes arrive at that block's `barrier`."""
+    with simulator.shared().of_cluster(rank):
+        store_float(address, value)
+        _advance(barrier, 0, -4)
 
 
 # The copy engine, on sm_90 and later. A box's address is a multiple of 1024.

@@ -1,10 +1,11 @@
 """Runs kernels in Numba's simulator (NUMBA_ENABLE_CUDASIM=1), which gives each CUDA thread a
 Python thread. This adds pointers, sound shared memory, and exchanges within a warp."""
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -52,11 +53,12 @@ class Shared:
     Numba's own goes by line, and two threads that reach one together can each get their own array.
     """
 
-    def __init__(self, threads: int, dynamic_bytes: int) -> None:
-        self.threads, self.dynamic_bytes = threads, dynamic_bytes
+    def __init__(self, kernel: "Kernel") -> None:
+        self.threads, self.dynamic_bytes = kernel.threads, kernel.shared_bytes
+        self.cluster = kernel.cluster
         self.arrays: dict[tuple[Any, ...], Any] = {}
 
-    def array(self, shape: Any, dtype: Any) -> np.ndarray:
+    def array(self, shape: Any, dtype: Any, alignment: int | None = None) -> np.ndarray:
         if shape == 0:
             return self.dynamic()
         caller, thread = sys._getframe(1), cast(Any, threading.current_thread())
@@ -74,6 +76,17 @@ class Shared:
     def of_block(self, name: Any, make: Callable[[], Any]) -> Any:
         key = name, *cast(Any, threading.current_thread()).blockIdx
         return self.arrays[key] if key in self.arrays else self.arrays.setdefault(key, make())
+
+    @contextlib.contextmanager
+    def of_cluster(self, rank: int) -> Iterator[None]:
+        """Meanwhile, this thread sees the shared memory of its cluster's block `rank`."""
+        thread: Any = threading.current_thread()
+        own = thread.blockIdx
+        thread.blockIdx = type(own)(own.x - own.x % self.cluster + rank, own.y, own.z)
+        try:
+            yield
+        finally:
+            thread.blockIdx = own
 
 
 def shared() -> Shared:
@@ -111,6 +124,6 @@ def launch(kernel: "Kernel", grid: tuple[int, ...], arguments: Sequence[Any]) ->
 
     if 0 in grid:
         return
-    body, memory = cuda.jit(device=True)(kernel.fn), Shared(kernel.threads, kernel.shared_bytes)
+    body, memory = cuda.jit(device=True)(kernel.fn), Shared(kernel)
     _warps.clear()
     cuda.jit(thread)[grid, kernel.threads](*arguments)

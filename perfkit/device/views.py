@@ -54,6 +54,11 @@ class View:
         lowest = self.address + sum(reach for reach in reaches if reach < 0)
         return lowest, sum(map(abs, reaches)) + self.dtype.itemsize
 
+    def meets(self, other: "View") -> bool:
+        """Whether their extents overlap. A blank has no memory, and so meets nothing."""
+        (start, nbytes), (second, more) = self.extent, other.extent
+        return bool(start and second and start < second + more and second < start + nbytes)
+
     def flat(self, start: int, count: int) -> "View":
         """`count` elements of a dense array, from the one numbered `start`."""
         size = self.dtype.itemsize

@@ -11,7 +11,7 @@ from perfkit.device.kernel import Floats, Kernel, Launch, blocks, launcher, spec
 from perfkit.device.ptx import f32
 from perfkit.device.views import View, blank
 from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import operands, rowwise, strided
+from perfkit.kernels.parts import operands, pooling, rowwise, strided
 from perfkit.kernels.parts.chunks import chunk_access
 from perfkit.kernels.parts.ladder import ladder
 from perfkit.kernels.parts.rowwise import Tiling
@@ -41,7 +41,7 @@ def norm(op: str, rank: int, shape: Tiling, held: bool, pdl: bool) -> Kernel:
     """Rows are found in `rank` dimensions. If one span holds a row, `held` reads it only once."""
     lanes, per, width = shape[:3]
     place, locate = rowwise.access(shape).place, strided.locator(rank)
-    (load, store), row_sum = chunk_access(width), rowwise.across_row("sum", lanes)
+    (load, store), row_sum = chunk_access(width), pooling.across_row("sum", lanes)
     count, step, span, mean = per * width, lanes * width, shape.span, op == "rms"
 
     # fmt: off
@@ -51,7 +51,7 @@ def norm(op: str, rank: int, shape: Tiling, held: bool, pdl: bool) -> Kernel:
         x0: int, x1: int, x2: int, x3: int,
         y0: int, y1: int, y2: int, y3: int,
     ) -> None:
-        values, slots = cuda.local.array(count, f32), cuda.shared.array(32, f32)
+        values, slots = cuda.local.array(count, f32), cuda.shared.array(32, f32, alignment=16)
         row, col, length = place(rows, cols)
         sizes = n1, n2, n3
         source, target = locate(row, sizes, (x1, x2, x3)), locate(row, sizes, (y1, y2, y3))

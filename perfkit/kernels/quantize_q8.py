@@ -12,7 +12,7 @@ from perfkit.device.ptx import f32
 from perfkit.device.views import View, blank
 from perfkit.errors import UsageError
 from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import operands, rowwise
+from perfkit.kernels.parts import operands, pooling
 from perfkit.kernels.parts.chunks import chunk_access
 from perfkit.kernels.parts.ladder import ladder
 
@@ -70,7 +70,7 @@ def quantize(width: int) -> Kernel:
     """A thread owns `width` values, and 32 / width neighbouring lanes share a block."""
     lanes = BLOCK // width
     load, _ = chunk_access(width)
-    block_max, block_sum = rowwise.within_warp("max", lanes), rowwise.within_warp("sum", lanes)
+    block_max, block_sum = pooling.within_warp("max", lanes), pooling.within_warp("sum", lanes)
 
     def kernel(x: Floats, codes: Bytes, scales: Floats, sums: Floats, n: int) -> None:
         values = cuda.local.array(width, f32)

@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from perfkit.device import ptx
+from perfkit.device import driver, ptx
+from perfkit.device.inline import device_function
 from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
-from perfkit.device.ptx import f32
+from perfkit.device.ptx import f32, i64, u32
 from perfkit.device.views import View, blank
 from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import operands, rowwise, traffic
+from perfkit.kernels.parts import operands, pooling, rowwise, traffic
+from perfkit.kernels.parts.chunks import chunk_access
 from perfkit.kernels.parts.ladder import ladder
 from perfkit.kernels.parts.rowwise import Tiling
 
@@ -32,28 +34,45 @@ problem = Problem(
 )
 
 
+def sum_of_squares(count: int) -> Any:
+    chains = min(count, 4)
+    total = pooling.within_thread("sum", chains)
+
+    @device_function
+    def squares_of(values: Any) -> float:
+        sums = cuda.local.array(chains, f32)
+        for i in range(chains):
+            sums[i] = values[i] * values[i]
+        for i in range(chains, count):
+            sums[i % chains] = ptx.fma(values[i], values[i], sums[i % chains])
+        return total(sums)
+
+    return squares_of
+
+
 @specialized
 def normalize(shape: Tiling, held: bool, pdl: bool) -> Kernel:
     """One pass for the squares and one to write. If one span holds the row, `held` keeps it, and
     its weights, in registers between the two, so that the second pass waits for nothing."""
     count, width, span = shape.per * shape.width, shape.width, shape.span
     place, start, load, store, prefetch = rowwise.access(shape)
-    look_ahead = rowwise.looking_ahead(shape)
-    wait, row_sum = rowwise.after_previous(shape, pdl), rowwise.across_row("sum", shape.lanes)
+    load_weights = rowwise.access(shape._replace(streaming=False)).load  # Every row needs them.
+    look_ahead, squares_of = rowwise.looking_ahead(shape), sum_of_squares(count)
+    wait, row_sum = rowwise.after_previous(shape, pdl), pooling.across_row("sum", shape.lanes)
 
     def kernel(
         x: Floats,
         weight: Floats,
         out: Floats,
+        per_col: float,
+        eps_share: float,
         rows: int,
         cols: int,
         x_pitch: int,
         out_pitch: int,
-        per_col: float,
-        eps: float,
     ) -> None:
         values, weights = cuda.local.array(count, f32), cuda.local.array(count, f32)
-        slots = cuda.shared.array(32, f32)
+        slots = cuda.shared.array(32, f32, alignment=16)
         row, col, length = place(rows, cols)
         if pdl and row == 0:
             prefetch(weight, 0, col, length)
@@ -64,19 +83,19 @@ def normalize(shape: Tiling, held: bool, pdl: bool) -> Kernel:
         while True:
             load(values, x, start(row, x_pitch), at, length, 0)
             if held:
-                load(weights, weight, 0, at, length, 0)
+                load_weights(weights, weight, 0, at, length, 0)
+            squares = squares_of(values) if held else squares + squares_of(values)
+            if held:
                 for i in range(0, count, width):
                     squares = ptx.after(squares, weights[i], rows >> 63)
-            for i in range(count):
-                squares = ptx.fma(values[i], values[i], squares)
             at += span
             if held or at >= length:
                 break
-        scale, at = ptx.rsqrt(row_sum(squares, slots) * per_col + eps), col
+        scale, at = ptx.rsqrt(row_sum(squares + eps_share, slots) * per_col), col
         while True:
             if not held:
                 load(values, x, start(row, x_pitch), at, length, 0)
-                load(weights, weight, 0, at, length, 0)
+                load_weights(weights, weight, 0, at, length, 0)
             for i in range(count):
                 values[i] = values[i] * scale * weights[i]
             store(out, start(row, out_pitch), at, length, values)
@@ -87,42 +106,97 @@ def normalize(shape: Tiling, held: bool, pdl: bool) -> Kernel:
     return Kernel(kernel, shape.threads, pdl=pdl)
 
 
+@specialized
+def spread(shape: Tiling, pdl: bool) -> Kernel:
+    """Block (row, j) adds up the whole row's squares, but writes only each lane's chunk j.
+
+    So `out` must not be `x`: other blocks may still have to read it.
+    """
+    count, step, full = 4 * shape.per, 4 * shape.lanes, shape.full
+    place, start, load, _, _ = rowwise.access(shape)
+    (load_chunk, store_chunk), squares_of = chunk_access(4), sum_of_squares(count)
+    wait, row_sum = rowwise.after_previous(shape, pdl), pooling.across_row("sum", shape.lanes)
+
+    def kernel(
+        x: Floats,
+        weight: Floats,
+        out: Floats,
+        per_col: float,
+        eps_share: float,
+        rows: int,
+        cols: int,
+        x_pitch: int,
+        out_pitch: int,
+    ) -> None:
+        values, own = cuda.local.array(count, f32), cuda.local.array(8, f32)
+        slots = cuda.shared.array(32, f32, alignment=16)
+        row, col, length = place(rows, cols)
+        at = col + step * i64(u32(cuda.blockIdx.y))
+        inside = full or at < length
+        if pdl and inside:
+            ptx.prefetch(weight, at)
+        wait(x, start(row, x_pitch), col, length)
+        load(values, x, start(row, x_pitch), col, length, 0)
+        load_chunk(own, 0, x, start(row, x_pitch) + at, inside, 0)
+        load_chunk(own, 4, weight, at, inside, 0)
+        squares = ptx.after(squares_of(values), own[0] * own[4], rows >> 63)
+        scale = ptx.rsqrt(row_sum(squares + eps_share, slots) * per_col)
+        for i in range(4):
+            own[i] = own[i] * scale * own[4 + i]
+        if inside:
+            store_chunk(out, start(row, out_pitch) + at, own, 0)
+
+    return Kernel(kernel, shape.threads, pdl=pdl)
+
+
 def checked_width(x: View, weight: View, out: View) -> int:
     _, cols = operands.matrices(x=x, out=out)
     operands.dense((cols,), weight=weight)
     return operands.width(x, weight, out)
 
 
-def launch(
-    shape: Tiling, held: bool, pdl: bool, x: View, weight: View, out: View, eps: float
-) -> Launch:
+def arguments(shape: Tiling, x: View, weight: View, out: View, eps: float) -> tuple[Any, ...]:
+    """Each lane adds a share of eps to its squares, which leaves less to do behind the barrier."""
     rows, cols = x.shape
-    sizes = rows, cols, operands.pitch(x), operands.pitch(out), 1 / max(cols, 1)
-    return normalize(shape, held, pdl).over(shape.grid(rows), x, weight, out, *sizes, eps)
+    figures = 1 / max(cols, 1), eps * cols / shape.lanes
+    return x, weight, out, *figures, rows, cols, operands.pitch(x), operands.pitch(out)
+
+
+def plain(width: int, x: View, weight: View, out: View, eps: float) -> Launch:
+    shape = Tiling(256, 1, width)
+    return normalize(shape, False, False).over(x.shape[0], *arguments(shape, x, weight, out, eps))
 
 
 def fitted(x: View, weight: View, out: View, eps: float, pdl: bool) -> Launch:
-    checked_width(x, weight, out)
+    width, (rows, cols) = checked_width(x, weight, out), x.shape
+    # One multiprocessor moves a long row more slowly than DRAM answers. With idle ones, share it.
+    shape = rowwise.tiling(8, 8, x, weight, out)
+    idle = 2 * rows * shape.per <= driver.processors()
+    if idle and width == 4 and 1024 < cols <= shape.span and not out.meets(x):
+        return spread(shape, pdl).over((rows, shape.per), *arguments(shape, x, weight, out, eps))
     shape = rowwise.tiling(2, 4, x, weight, out)
-    return launch(shape, x.shape[1] <= shape.span, pdl, x, weight, out, eps)
+    held = cols <= shape.span
+    kernel = normalize(shape._replace(streaming=held and not (shape.many or pdl)), held, pdl)
+    return kernel.over(shape.grid(rows), *arguments(shape, x, weight, out, eps))
 
 
 @launcher
 def two_pass(x: View, weight: View, out: View, eps: float = EPS) -> Launch:
     """A block reads its row twice, a float a thread at a time: for the squares, and to write."""
     checked_width(x, weight, out)
-    return launch(Tiling(256, 1, 1), False, False, x, weight, out, eps)
+    return plain(1, x, weight, out, eps)
 
 
 @launcher
 def wide_loads(x: View, weight: View, out: View, eps: float = EPS) -> Launch:
     """Moves 16 bytes at once, which cuts the instructions and the waits for memory to a quarter."""
-    return launch(Tiling(256, 1, checked_width(x, weight, out)), False, False, x, weight, out, eps)
+    return plain(checked_width(x, weight, out), x, weight, out, eps)
 
 
 @launcher
 def tuned(x: View, weight: View, out: View, eps: float = EPS) -> Launch:
-    """Fetches the row and its weights together and keeps them in registers: one wait for memory."""
+    """Fetches the row and its weights together and keeps them in registers: one wait for memory.
+    Where rows are few, several blocks each write a part of one."""
     return fitted(x, weight, out, eps, pdl=False)
 
 

@@ -12,7 +12,7 @@ from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
 from perfkit.device.ptx import f32
 from perfkit.device.views import View, blank
 from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import operands, rowwise, traffic
+from perfkit.kernels.parts import operands, pooling, rowwise, traffic
 from perfkit.kernels.parts.ladder import ladder
 from perfkit.kernels.parts.rowwise import Tiling
 
@@ -39,10 +39,13 @@ problem = Problem(
 @specialized
 def three_passes(threads: int) -> Kernel:
     """A block owns a row, and thread t its columns t, t + threads and so on."""
-    row_max, row_sum = rowwise.across_row("max", threads), rowwise.across_row("sum", threads)
+    row_max, row_sum = pooling.across_row("max", threads), pooling.across_row("sum", threads)
 
     def kernel(x: Floats, out: Floats, rows: int, cols: int, x_pitch: int, out_pitch: int) -> None:
-        maxima, sums = cuda.shared.array(32, f32), cuda.shared.array(32, f32)
+        maxima, sums = (
+            cuda.shared.array(32, f32, alignment=16),
+            cuda.shared.array(32, f32, alignment=16),
+        )
         source, target = ptx.block() * x_pitch, ptx.block() * out_pitch
         top, total = f32(LOWEST), f32(0)
         for col in range(ptx.thread(), cols, threads):
@@ -68,19 +71,26 @@ def row_scale(lanes: int) -> Any:
     Gives what exp(x - top) is to be multiplied by. `slots` is 64 floats of shared memory.
     """
     warps = max(lanes // 32, 1)
-    warp_sum, sum_of_warps = rowwise.within_warp("sum", lanes), rowwise.within_warp("sum", warps)
+    few = warps <= pooling.FEW_WARPS
+    warp_sum, sum_of_warps = (pooling.within_warp("sum", n, few) for n in (lanes, warps))
+    max_of_few = pooling.within_thread("max", warps)
 
     @device_function
     def scale(top: float, total: float, slots: Any) -> float:
         whole = warp_sum(total)
         if warps == 1:
             return ptx.reciprocal(whole)
-        if ptx.thread() & 31 == 0:
-            slots[ptx.thread() >> 5], slots[32 + (ptx.thread() >> 5)] = top, whole
+        pooling.leave(slots, 0, top)
+        pooling.leave(slots, 32, whole)
         cuda.syncthreads()  # Every warp's pair is in place before any is read.
-        other = ptx.thread() & (warps - 1)
-        highest = ptx.warp_maximum(slots[other])
-        whole = sum_of_warps(slots[32 + other] * fast_exp(slots[other] - highest))
+        if few:
+            highest, whole = max_of_few(slots), f32(0)
+            for other in range(warps):
+                whole = ptx.fma(slots[32 + other], fast_exp(slots[other] - highest), whole)
+        else:
+            other = ptx.thread() & (warps - 1)
+            highest = ptx.warp_maximum(slots[other])
+            whole = sum_of_warps(slots[32 + other] * fast_exp(slots[other] - highest))
         return fast_exp(top - highest) * ptx.reciprocal(whole)
 
     return scale
@@ -92,10 +102,10 @@ def two_passes(shape: Tiling, pdl: bool) -> Kernel:
     count, span = shape.per * shape.width, shape.span
     place, start, load, store, _ = rowwise.access(shape)
     wait, join = rowwise.after_previous(shape, pdl), row_scale(shape.lanes)
-    warp_max = rowwise.within_warp("max", shape.lanes)
+    warp_max = pooling.within_warp("max", shape.lanes)
 
     def kernel(x: Floats, out: Floats, rows: int, cols: int, x_pitch: int, out_pitch: int) -> None:
-        values, slots = cuda.local.array(count, f32), cuda.shared.array(64, f32)
+        values, slots = cuda.local.array(count, f32), cuda.shared.array(64, f32, alignment=16)
         row, col, length = place(rows, cols)
         wait(x, start(row, x_pitch), col, length)
         own, total = f32(LOWEST), f32(0)
@@ -124,22 +134,19 @@ def in_registers(shape: Tiling, pdl: bool) -> Kernel:
     count, look_ahead = shape.per * shape.width, rowwise.looking_ahead(shape)
     place, start, load, store, _ = rowwise.access(shape)
     wait, join = rowwise.after_previous(shape, pdl), row_scale(shape.lanes)
-    warp_max = rowwise.within_warp("max", shape.lanes)
+    warp_max = pooling.within_warp("max", shape.lanes)
+    own_max, own_sum = pooling.within_thread("max", count), pooling.within_thread("sum", count)
 
     def kernel(x: Floats, out: Floats, rows: int, cols: int, x_pitch: int, out_pitch: int) -> None:
-        values, slots = cuda.local.array(count, f32), cuda.shared.array(64, f32)
+        values, slots = cuda.local.array(count, f32), cuda.shared.array(64, f32, alignment=16)
         row, col, length = place(rows, cols)
         wait(x, start(row, x_pitch), col, length)
         look_ahead(x, row, rows, cols, x_pitch)
         load(values, x, start(row, x_pitch), col, length, -math.inf)
-        top, total = f32(LOWEST), f32(0)
-        for i in range(count):
-            top = ptx.maximum(top, values[i])
-        top = warp_max(top)
+        top = warp_max(ptx.maximum(own_max(values), f32(LOWEST)))
         for i in range(count):
             values[i] = fast_exp(values[i] - top)
-            total += values[i]
-        scale = join(top, total, slots)
+        scale = join(top, own_sum(values), slots)
         for i in range(count):
             values[i] *= scale
         store(out, start(row, out_pitch), col, length, values)

@@ -53,11 +53,15 @@ def test_edge_shapes(name, rung):
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_edge_shapes_of_small_jobs_under_pdl(name):
+def test_edge_shapes_of_clusters(name):
+    """Warps with no tile, with one and with several, in clusters of two and of three."""
     runnable(name, "tuned_pdl")
-    shape = {"n": 16 * driver.processors() + 5, "k": 1184 if name == "gemv_q8_0" else 1280, "m": 1}
-    assert "paired" in pk.builtin(name)[1]["tuned_pdl"].kernels(**shape)[0].name
-    check_gemv(name, "tuned_pdl", *shape.values())
+    n, seen = 16 * driver.processors() + 5, set()
+    short = 1184 if name == "gemv_q8_0" else 1280
+    for rung, k, m in [("tuned_pdl", short, 1), ("tuned", 4096, 1), ("tuned", 4864, 4)]:
+        seen |= {each.cluster for each in pk.builtin(name)[1][rung].kernels(n=n, k=k, m=m)}
+        check_gemv(name, rung, n, k, m)
+    assert seen == {2, 3}
 
 
 @pytest.mark.parametrize("rung", ["warp_per_block", "wide_loads"])
@@ -69,7 +73,7 @@ def test_quantizer_edge_shapes(rung):
 @pytest.mark.parametrize("late", ["codes", "scales", "sums"])
 @pytest.mark.parametrize(
     "shape",
-    [{"n": 33, "k": 768, "m": 3}, {"n": 2560, "k": 768, "m": 1}, {"n": 47, "k": 9216, "m": 4}],
+    [{"n": 33, "k": 768, "m": 3}, {"n": 2560, "k": 1280, "m": 1}, {"n": 47, "k": 9216, "m": 4}],
 )
 def test_pdl_waits_for_the_launch_that_writes_the_activations(late, shape):
     runnable("gemv_q4_k", "tuned_pdl")

@@ -11,16 +11,14 @@ from perfkit.device.kernel import Kernel
 from perfkit.device.views import view_of
 from perfkit.harness.case import Case
 from perfkit.harness.judge import judge
-from perfkit.kernels import row_max, scale, softmax
+from perfkit.kernels import rms_norm, row_max, scale, softmax
 from perfkit.peers import pytorch
 
 pytestmark = pytest.mark.gpu
 
 FLAT_SHAPES = [{"n": n} for n in (1, 4096, 100003)]
-ROW_SHAPES = [
-    {"rows": rows, "cols": cols}
-    for rows, cols in ((37, 4099), (300, 1), (3, 200_000), (33, 100), (8, 1024), (1, 4096))
-]
+SIZES = (37, 4099), (300, 1), (3, 200_000), (3, 2564), (33, 100), (8, 1024), (1, 4096)
+ROW_SHAPES = [{"rows": rows, "cols": cols} for rows, cols in SIZES]
 
 
 def shapes_of(name):
@@ -68,7 +66,7 @@ def test_special_values_as_pytorch_gives_them(name, rung):
         tensors = {k: torch.tensor(v) for k, v in inputs.items() if isinstance(v, np.ndarray)}
         return pytorch.FUNCTIONS[name](**inputs | tensors).numpy()
 
-    for cols in (100, 4099, 200_000) if name in ROW_PROBLEMS else (0,):
+    for cols in (100, 1028, 4099, 200_000) if name in ROW_PROBLEMS else (0,):
         check_special(name, rung, cols, reference)
 
 
@@ -90,6 +88,13 @@ def test_kernels_take_any_library_s_arrays_and_work_in_place():
         array = cupy.array(x)
         softmax.tuned(array, array)
         np.testing.assert_allclose(array.get(), softmax.reference(x), rtol=1e-5)
+
+
+def test_a_lone_row_is_normed_in_place():
+    x, weight = np.random.default_rng(0).standard_normal((2, 1, 8192), dtype="f4")
+    array = cuda.to_device(x)
+    rms_norm.tuned(array, cuda.to_device(weight[0]), array)
+    np.testing.assert_allclose(array.copy_to_host(), rms_norm.reference(x, weight, 1e-6), 1e-5)
 
 
 @pytest.mark.parametrize("name", [name for name, rung in RUNGS if rung == "tuned_pdl"])

@@ -37,6 +37,15 @@ def test_edge_shapes(name, rung):
     check_moe(name, rung, shape_of(name, SIZES[-1]), three_bad)
 
 
+def test_edge_shapes_of_large_tiles(monkeypatch):
+    """On a tiny card, these tiles are large. Four warps can share only the first product's."""
+    monkeypatch.setattr(driver, "processors", lambda: 1)
+    shape = shape_of("moe_layer", (3, 23, 2, 320, 128))
+    kernels = pk.builtin("moe_layer")[1]["experts_tuned"].kernels(**shape)
+    assert [kernel.threads for kernel in kernels] == [128, 64]
+    check_moe("moe_layer", "tuned", shape)
+
+
 @pytest.mark.parametrize(("name", "rung"), [each for each in RUNGS if "tuned_" not in each[1]])
 def test_65536_tokens_give_the_same_bits_twice(name, rung):
     first, again = (

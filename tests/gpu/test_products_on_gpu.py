@@ -91,7 +91,7 @@ def test_the_largest_sums_do_not_overflow(rung):
 @pytest.mark.parametrize(
     ("name", "shape", "late"),
     [
-        ("gemv_q4", {"rows": 37, "cols": 320}, "x"),
+        *(("gemv_q4", {"rows": 37, "cols": cols}, "x") for cols in (320, 1088)),
         *((GEMM, {"m": 65, "n": 33, "k": 1168, "by_column": True}, k) for k in ("a", "b_t")),
     ],
 )

@@ -13,13 +13,16 @@ def test_tuned(name):
     check_gemv(name, "tuned", 2, 256, 1, extremes)
 
 
-def test_a_small_job_pairs_its_tiles(monkeypatch):
-    monkeypatch.setattr(driver, "processors", lambda: 1)
-    assert tensor.choose(FORMATS["q4_k"], 17, 768, 1, pdl=True).paired
-    check_gemv("gemv_q4_k", "tuned_pdl", 17, 768, 1)
+@pytest.mark.parametrize(("tiles", "m", "pdl", "cluster"), [(5, 1, True, 2), (13, 2, False, 3)])
+def test_a_cluster_shares_a_strip(tiles, m, pdl, cluster):
+    """Its warps outnumber the tiles, so some have none."""
+    team = tensor.choose(FORMATS["q4_k"], 17, 256 * tiles, m, pdl).team
+    assert team.cluster == cluster and team.size > tiles
+    check_gemv("gemv_q4_k", "tuned" + "_pdl" * pdl, 17, 256 * tiles, m)
 
 
-def test_tuned_walks_along_a_long_row():
+def test_tuned_walks_along_a_long_row_on_a_card_without_clusters(monkeypatch):
+    monkeypatch.setattr(driver, "arch", lambda: 80)
     check_gemv("gemv_q5_k", "tuned", 1, 23 * 256, 2)
 
 

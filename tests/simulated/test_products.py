@@ -1,6 +1,7 @@
 import pytest
 from product_checks import GEMM, GEMVS, check_gemm, check_gemv, extreme_codes, outlier, rungs_of
 
+import perfkit as pk
 from perfkit.device import driver
 from perfkit.device.kernel import launcher
 from perfkit.device.views import View
@@ -18,6 +19,12 @@ def test_grouped(name, rung):
 def test_other_groups(name, group):
     check_gemv(name, "tuned", 3, 3 * group, group)
     check_gemv(name, "tuned", 1, 256, group, extreme_codes)
+
+
+def test_a_cluster_shares_a_strip():
+    (kernel,) = pk.builtin("gemv_q4")[1]["tuned_pdl"].kernels(rows=3, cols=1088)
+    assert kernel.cluster == 2
+    check_gemv("gemv_q4", "tuned_pdl", 3, 1088, 64)
 
 
 @pytest.mark.parametrize("rung", rungs_of(GEMM)[:-1])

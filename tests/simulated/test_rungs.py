@@ -57,3 +57,15 @@ def test_masked_warp_adds_nothing_to_a_softmax():
     x[0, -2:] = 5
     softmax.online(x, out)
     np.testing.assert_allclose(out, softmax.reference(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_blocks_share_a_lone_row_unless_it_is_normed_in_place(in_place):
+    from perfkit.kernels import rms_norm
+
+    x, weight = np.random.default_rng(0).standard_normal((2, 1, 1028), dtype="f4")
+    want, out = rms_norm.reference(x, weight, 1e-6), x if in_place else np.empty_like(x)
+    (launch,) = rms_norm.tuned.launches(x=x, weight=weight[0], out=out)
+    assert (launch.grid == (1, 1)) == in_place
+    rms_norm.tuned(x, weight[0], out)
+    np.testing.assert_allclose(out, want, rtol=1e-5)

@@ -1,4 +1,4 @@
-from walk_checks import VARIANTS, check_rungs
+from walk_checks import RUNGS, check_rungs
 
 
 def test_every_schedule_takes_the_same_walks():
@@ -7,4 +7,4 @@ def test_every_schedule_takes_the_same_walks():
 
 
 def test_a_single_walk():
-    check_rungs(list(VARIANTS), walks=1, epsilon=0.01, cap=4)
+    check_rungs(RUNGS, walks=1, epsilon=0.01, cap=4)

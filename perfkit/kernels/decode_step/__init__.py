@@ -96,10 +96,10 @@ def in_one(
     gemv: Launch, _: View, gains: View, last: View, counter: View, eps: float
 ) -> list[Launch]:
     (*arrays, n, k, _), (pairs, width) = gemv.arguments, gains.shape
-    split = tensor.choose(FORM, n, k, 1, gemv.kernel.pdl)
-    per = chain.chunks_each(width, gemv.kernel.threads)
+    split = tensor.choose(FORM, n, k, 1, gemv.kernel.pdl, clusters=False)
+    per = chain.chunks_each(width, 32 * split.team.warps)
     kernel = chain.gemv_and_chain(FORM, split, per, gemv.kernel.pdl)
-    return [kernel.over(gemv.grid, *arrays, n, k, gains, last, counter, width, pairs, eps)]
+    return [kernel.over(split.team.grid(n), *arrays, n, k, gains, last, counter, width, pairs, eps)]
 
 
 def variant(plan: Callable[..., list[Launch]], pdl: bool, **settings: Any) -> Variant:

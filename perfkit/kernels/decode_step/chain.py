@@ -10,9 +10,9 @@ from perfkit.device.inline import device_function
 from perfkit.device.kernel import Floats, Kernel, Words, blocks, specialized
 from perfkit.device.ptx import f32, i32
 from perfkit.errors import UnsupportedError
-from perfkit.kernels.parts import rowwise
+from perfkit.kernels.parts import pooling, strips
 from perfkit.kernels.parts.chunks import chunk_access
-from perfkit.kernels.quant_gemv import tensor, tiles
+from perfkit.kernels.quant_gemv import tensor
 from perfkit.kernels.quant_gemv.formats import Format
 
 THREADS = 256
@@ -30,7 +30,7 @@ def chunks_each(width: int, threads: int) -> int:
 @functools.cache
 def pairs_in_block(threads: int, per: int) -> Any:
     """A thread keeps `per` chunks in registers throughout, and loads its weights a pair ahead."""
-    (load, store), warp_sum = chunk_access(4), rowwise.within_warp("sum", 32)
+    (load, store), warp_sum = chunk_access(4), pooling.within_warp("sum", 32)
     count, step, warps = 4 * per, 4 * threads, threads // 32
     slot_count = 2 * warps
 
@@ -97,8 +97,8 @@ def gemv_and_chain(form: Format, split: tensor.Split, per: int, pdl: bool) -> Ke
 
     Nobody waits, so blocks need not be resident together. `counter` starts as 0, and ends so.
     """
-    threads, rows = 32 * split.warps, tiles.ROWS
-    product, run = tensor.block_product(form, 1, split, pdl), pairs_in_block(threads, per)
+    threads, rows = 32 * split.team.warps, strips.ROWS
+    product, run = tensor.strip_product(form, 1, split, pdl), pairs_in_block(threads, per)
 
     def kernel(
         packed: Words,
@@ -127,4 +127,4 @@ def gemv_and_chain(form: Format, split: tensor.Split, per: int, pdl: bool) -> Ke
             if turn[0] == needed - 1:
                 run(out, gains, last, width, pairs, eps)
 
-    return Kernel(kernel, threads, since=80, resident=split.resident, pdl=pdl)
+    return strips.kernel(kernel, split.team, 1, pdl)

@@ -13,7 +13,7 @@ from perfkit.device.ptx import f32
 from perfkit.device.views import View
 from perfkit.harness.variant import Variant
 from perfkit.kernels.group_gemv import problems
-from perfkit.kernels.parts import rowwise
+from perfkit.kernels.parts import pooling
 from perfkit.kernels.parts.ladder import ladder
 
 ROW_THREADS, TILE_THREADS = 64, 256
@@ -59,7 +59,7 @@ def thread_per_row(bits: int, group: int) -> Kernel:
 @specialized
 def warp_per_row(bits: int, group: int) -> Kernel:
     """Lane l takes words l, l + 32 and so on. x lies transposed, so lanes read adjacent banks."""
-    product, warp_sum = word_product(bits, group), rowwise.within_warp("sum", 32)
+    product, warp_sum = word_product(bits, group), pooling.within_warp("sum", 32)
     each = 32 // bits
     span, step = SPAN // each, SPAN // each + 32 // each
     floats = each * step

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from perfkit.device import driver, ptx, ptx_integer, ptx_shared
+from perfkit.device import ptx, ptx_integer, ptx_shared
 from perfkit.device.inline import device_function
 from perfkit.device.kernel import Floats, Kernel, Words, blocks, launcher, specialized
 from perfkit.device.launch import Launch
@@ -20,10 +20,11 @@ from perfkit.device.views import View, blank
 from perfkit.errors import UsageError
 from perfkit.harness.variant import Variant
 from perfkit.kernels.group_gemv import problems
-from perfkit.kernels.parts import operands, rowwise
+from perfkit.kernels.parts import operands, strips
 from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.strips import ROWS, Team
 
-ROWS, SPAN, STEPS = 16, 256, 8
+SPAN, STEPS = 256, 8
 # The words of one digit of a span. The odd one puts the four digits into different banks.
 PLANE = SPAN // 4 + 1
 # x is scaled by a power of two, to under FULL. Its largest counts as at least SMALLEST.
@@ -137,25 +138,25 @@ def span_product(bits: int, group: int) -> Any:
 
 
 @specialized
-def digit_gemv(bits: int, group: int, warps: int, pdl: bool) -> Kernel:
-    """A block owns 16 rows, and warp w their spans w, w + warps and so on: at least one."""
+def digit_gemv(bits: int, group: int, team: Team, pdl: bool) -> Kernel:
     load_tile, multiply = tile_loader(bits, group), span_product(bits, group)
-    quad_sum, down = rowwise.within_warp("sum", 4), 2.0 ** (bits - 8)
+    (place, prepare, finish), down = strips.access(team, 1), 2.0 ** (bits - 8)
     words, floats = 4 * bits, 2 * SPAN // group
-    plane_words, slot_count = 4 * PLANE * warps, ROWS * warps
+    plane_words, warps = 4 * PLANE * team.warps, team.size
 
     def kernel(packed: Words, x: Floats, y: Floats, rows: int, cols: int) -> None:
         held, figures = cuda.local.array(words, i32), cuda.local.array(floats, f32)
         values, totals = cuda.local.array(8, f32), cuda.local.array(2, f32)
-        planes, slots = cuda.shared.array(plane_words, i32), cuda.shared.array(slot_count, f32)
+        planes, (strip, span) = cuda.shared.array(plane_words, i32), place()
         lane, warp, spans = ptx.thread() & 31, ptx.thread() >> 5, (cols + SPAN - 1) >> 8
-        totals[0], totals[1], span = 0, 0, warp
+        totals[0], totals[1] = 0, 0
         if pdl:
             ptx.let_next_start()
-        while True:
+        prepare()
+        while span < spans:
             col = span * SPAN + 8 * lane
             ptx.prefetch(x, min(col, cols - 1))  # Or it would queue behind all the weights.
-            load_tile(held, figures, packed, ptx.block() * spans + span, lane)
+            load_tile(held, figures, packed, strip * spans + span, lane)
             if pdl:  # The weights are on their way; x may be the last launch's to write.
                 ptx.wait_for_previous()
             ptx_shared.sync_warp()  # All have read the last digits before any writes the next.
@@ -167,27 +168,15 @@ def digit_gemv(bits: int, group: int, warps: int, pdl: bool) -> Kernel:
             unit *= f32(65536 * down) if lane & 1 else f32(down)
             multiply(totals, held, figures, planes, 4 * PLANE * warp, unit)
             span += warps
-            if span >= spans:
-                break
-        for i in range(2):
-            total = quad_sum(totals[i])
-            if lane & 3 == 0:
-                slots[warp * ROWS + 8 * i + (lane >> 2)] = total
-        cuda.syncthreads()  # Every warp's sums are in place before any is read.
-        row = ptx.block() * ROWS + ptx.thread()
-        if ptx.thread() < ROWS and row < rows:
-            total = slots[ptx.thread()]
-            for other in range(1, warps):
-                total += slots[other * ROWS + ptx.thread()]
-            y[row] = total
+        finish(totals, y, rows, 0)
 
-    return Kernel(kernel, 32 * warps, since=80, resident=24 // warps, pdl=pdl)
+    return strips.kernel(kernel, team, 1, pdl)
 
 
-def choose_warps(rows: int, cols: int) -> int:
-    """Eight, or twice that where no multiprocessor gets a second block; then evenly shared."""
-    spans, most = blocks(cols, SPAN), 8 if blocks(rows, ROWS) > driver.processors() else 16
-    return blocks(spans, blocks(spans, most))
+def choose(rows: int, cols: int, pdl: bool) -> Team:
+    """A multiprocessor could hold 32 warps, but 24 with more registers each are faster."""
+    spans = blocks(cols, SPAN)
+    return strips.team_for(rows, spans, strips.cluster_for(rows, spans, 1, pdl), 24, 24)
 
 
 def plan(bits: int, tiles: View, x: View, y: View, pdl: bool) -> Launch:
@@ -200,8 +189,9 @@ def plan(bits: int, tiles: View, x: View, y: View, pdl: bool) -> Launch:
     if (tiles.address | x.address) % 16:
         raise UsageError("tiles and x must start at a multiple of 16 bytes.")
     problems.check_shape(rows, cols, groups[tiles.shape])
-    kernel = digit_gemv(bits, groups[tiles.shape], choose_warps(rows, cols), pdl)
-    return kernel.over(blocks(rows, ROWS), tiles, x, y, rows, cols)
+    team = choose(rows, cols, pdl)
+    kernel = digit_gemv(bits, groups[tiles.shape], team, pdl)
+    return kernel.over(team.grid(rows), tiles, x, y, rows, cols)
 
 
 def _shape(bits: int, rows: int, cols: int, group: int) -> tuple[int, ...]:

@@ -139,11 +139,15 @@ problem = Problem(
 
 
 class Path(NamedTuple):
-    """Whether it groups by counting, multiplies in bfloat16, and combines in one launch."""
+    """Whether it groups by counting, multiplies in bfloat16, and combines in one launch.
+
+    Only a probe leaves out the decoding of the weights.
+    """
 
     counts: bool
     narrow: bool
     fuses: bool
+    decodes: bool = True
 
 
 def stages(
@@ -153,11 +157,12 @@ def stages(
     first, second = ([given[name + s] for s in SUFFIXES] for name in ("gate_up", "down"))
     order, errors, narrow = [source["sorted_ids"], source["offsets"]], given["errors"], path.narrow
     ending = given["weights"], given["out"], errors, None if path.fuses else target["restored"]
+    how = "plain" if not narrow else "tensor" if path.decodes else "no_decode"
     return {
         "group": group.plan(path.counts, given["x"], given["ids"], errors, target, narrow),
         "experts": [
-            products.plan(first, source["gathered"], target["inner"], order, True, narrow),
-            products.plan(second, target["inner"], target["results"], order, False, narrow),
+            products.plan(first, source["gathered"], target["inner"], order, True, how),
+            products.plan(second, target["inner"], target["results"], order, False, how),
         ],
         "combine": combine.plan(source["results"], source["places"], *ending),
     }

@@ -40,6 +40,11 @@ STAGES = {
     "group_counting": ("group", Path(True, False, True), "The grouping of counting."),
     "experts_plain": ("experts", Path(True, False, True), "The two products in float32."),
     "experts_tuned": ("experts", Path(True, True, True), "The two products on the tensor cores."),
+    "experts_no_decode": (
+        "experts",
+        Path(True, True, True, False),
+        "The same, with the codes used as they are.",
+    ),
     "combine_separate": ("combine", Path(True, False, False), "The combine in two launches."),
     "combine_fused": ("combine", Path(True, False, True), "The combine in one."),
 }

@@ -45,9 +45,7 @@ def apart(written: Mapping[str, View], read: Mapping[str, View]) -> None:
     """For contiguous arrays: none that is written may overlap any other."""
     for name, view in written.items():
         for other, second in {**read, **written}.items():
-            (start, nbytes), (other_start, other_bytes) = view.extent, second.extent
-            meet = start < other_start + other_bytes and other_start < start + nbytes
-            if meet and other != name and view.address:  # A blank has no address.
+            if other != name and view.meets(second):
                 raise UsageError(f"{name} must not overlap {other}.")
 
 

@@ -5,12 +5,10 @@ from typing import Any
 
 from numba import cuda
 
-from perfkit.device import ptx
 from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
 from perfkit.device.ptx import f32
 from perfkit.device.views import View, blank
-from perfkit.kernels.parts import operands, rowwise
-from perfkit.kernels.parts.chunks import WAVE_FLOATS
+from perfkit.kernels.parts import operands, pooling, rowwise
 from perfkit.kernels.parts.rowwise import Tiling
 
 
@@ -25,24 +23,20 @@ def blanks(rows: int, cols: int) -> dict[str, View]:
 @specialized
 def row_reduce(operation: str, shape: Tiling, once: bool, pdl: bool) -> Kernel:
     """The lanes walk along their row a span at a time. `once` says that one span covers it."""
-    width, count, span, full = shape.width, shape.per * shape.width, shape.span, shape.full
-    combine, neutral = (rowwise.add, 0.0) if operation == "sum" else (ptx.maximum, -math.inf)
+    count, span, full = shape.per * shape.width, shape.span, shape.full
+    combine, neutral = pooling.combiner(operation), 0.0 if operation == "sum" else -math.inf
+    own = pooling.within_thread(operation, count)
     place, start, load, _, _ = rowwise.access(shape)
-    wait, reduce = rowwise.after_previous(shape, pdl), rowwise.across_row(operation, shape.lanes)
+    wait, reduce = rowwise.after_previous(shape, pdl), pooling.across_row(operation, shape.lanes)
 
     def kernel(x: Floats, out: Floats, rows: int, cols: int, pitch: int) -> None:
-        values, slots = cuda.local.array(count, f32), cuda.shared.array(32, f32)
+        values, slots = cuda.local.array(count, f32), cuda.shared.array(32, f32, alignment=16)
         row, col, length = place(rows, cols)
         wait(x, start(row, pitch), col, length)
         total, at = f32(neutral), col
         while True:
             load(values, x, start(row, pitch), at, length, neutral)
-            # One chain of operations for each place in a chunk, so that they can overlap.
-            for i in range(width, count):
-                values[i % width] = combine(values[i % width], values[i])
-            for i in range(1, width):
-                values[0] = combine(values[0], values[i])
-            total = values[0] if once else combine(total, values[0])
+            total = own(values) if once else combine(total, own(values))
             at += span
             if once or at >= length:
                 break
@@ -66,11 +60,11 @@ def checked_width(x: View, out: View) -> int:
 
 
 def fitted(operation: str, x: View, out: View, pdl: bool) -> Launch:
-    checked_width(x, out)
-    # Fewer warps to a row mean less time at the barrier. But a long job needs the threads, and
-    # under PDL small blocks would pile up on the multiprocessors that fall free first.
-    per = 8 if pdl or x.size > WAVE_FLOATS else 16
-    return launch(operation, x, out, rowwise.tiling(per, per, x)._replace(streaming=True), pdl)
+    # A row that one warp can hold needs no barrier. A longer one has its loads out soonest when
+    # many lanes share them.
+    one_warp = checked_width(x, out) * 8 * pooling.WARP >= x.shape[1]
+    shape = rowwise.tiling(8 if one_warp else 2, 8, x)
+    return launch(operation, x, out, shape._replace(streaming=True), pdl)
 
 
 def rungs(operation: str) -> list[Any]:

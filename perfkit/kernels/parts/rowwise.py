@@ -1,20 +1,17 @@
-"""How threads share the rows of a matrix, and how those of one row pool their values."""
+"""How threads share the rows of a matrix."""
 
 import functools
 from typing import Any, NamedTuple
 
-from numba import cuda
-
-from perfkit.device import ptx
+from perfkit.device import driver, ptx
 from perfkit.device.inline import device_function
 from perfkit.device.kernel import blocks
-from perfkit.device.ptx import f32
 from perfkit.device.views import View
 from perfkit.kernels.parts import operands
 from perfkit.kernels.parts.chunks import WAVE_FLOATS, WAVE_THREADS, chunk_access
+from perfkit.kernels.parts.pooling import WARP
 
-WARP = 32
-# Rows of at most a warp's lanes share blocks of this size.
+# Rows of at most a warp's lanes share blocks of this size, or of half if they are `few`.
 SHARED_BLOCK = 128
 MOST_LANES = 1024
 
@@ -24,8 +21,8 @@ class Tiling(NamedTuple):
 
     Lane l owns chunks l, l + lanes and so on, so a warp's accesses lie side by side. `full` says
     that the rows are exactly one span long and lie back to back, so that nothing needs a guard.
-    `many` says that there are more rows than the card can work on at once. `streaming` loads tell
-    the caches that the row will not be read again.
+    `many` says that there are more rows than the card can work on at once, and `few` fewer than it
+    has multiprocessors. `streaming` loads tell the caches that the row will not be read again.
     """
 
     lanes: int
@@ -33,15 +30,16 @@ class Tiling(NamedTuple):
     width: int
     full: bool = False
     many: bool = False
+    few: bool = False
     streaming: bool = False
 
     def __str__(self) -> str:
-        flags = [name for name in ("full", "many", "streaming") if getattr(self, name)]
+        flags = [name for name in ("full", "many", "few", "streaming") if getattr(self, name)]
         return " ".join([f"{self.lanes} lanes of {self.per} x {self.width}", *flags])
 
     @property
     def threads(self) -> int:
-        return self.lanes if self.lanes > WARP else SHARED_BLOCK
+        return self.lanes if self.lanes > WARP else SHARED_BLOCK >> self.few
 
     @property
     def span(self) -> int:
@@ -64,7 +62,8 @@ def tiling(per: int, most: int, *views: View) -> Tiling:
     # Only two of the largest blocks fit a multiprocessor, and it idles while both are at a barrier.
     lanes = min(lanes, MOST_LANES // 2 if chunks <= most * MOST_LANES // 2 else MOST_LANES)
     each = min(max(blocks(chunks, lanes), 1), most)
-    found = Tiling(lanes, each, width, many=rows * cols > WAVE_FLOATS)
+    few = lanes == WARP and rows < driver.processors()
+    found = Tiling(lanes, each, width, many=rows * cols > WAVE_FLOATS, few=few)
     whole_blocks = rows % (found.threads // lanes) == 0
     return found._replace(full=cols == found.span and whole_blocks and all(v.dense for v in views))
 
@@ -124,49 +123,6 @@ def access(shape: Tiling) -> Access:
                 ptx.prefetch(x, first + col + j * step)
 
     return Access(place, start, load, store, prefetch)
-
-
-@device_function
-def add(a: float, b: float) -> float:
-    return a + b
-
-
-@functools.cache
-def within_warp(operation: str, lanes: int) -> Any:
-    """The "sum" or "max" over each aligned group of `lanes` in a warp, given to all of them."""
-    steps = min(lanes, WARP).bit_length() - 1
-    combine = add if operation == "sum" else ptx.maximum
-
-    @device_function
-    def butterfly(value: float) -> float:
-        for step in range(steps):
-            value = combine(value, ptx.shuffle_xor(value, 1 << step))
-        return value
-
-    return ptx.warp_maximum if operation == "max" and lanes >= WARP else butterfly
-
-
-@functools.cache
-def across_row(operation: str, lanes: int) -> Any:
-    """The "sum" or "max" over a row's lanes, given to all of them.
-
-    `slots` is 32 floats of shared memory, which nothing else in the kernel may use.
-    """
-    warps = max(lanes // WARP, 1)
-    first = within_warp(operation, lanes)
-    second = within_warp(operation, WARP if operation == "max" else warps)
-
-    @device_function
-    def reduce(value: float, slots: Any) -> float:
-        total = first(f32(value))
-        if warps > 1:
-            if ptx.thread() & 31 == 0:
-                slots[ptx.thread() >> 5] = total
-            cuda.syncthreads()  # Every warp's value is in place before any is read.
-            total = second(slots[ptx.thread() & (warps - 1)])
-        return total
-
-    return reduce
 
 
 @functools.cache

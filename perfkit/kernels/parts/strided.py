@@ -41,13 +41,12 @@ def check_output(out: View, **inputs: View) -> None:
 
 
 def _overlaps(out: View, view: View) -> bool:
-    """Whether they surely share memory, other than element for element. Blanks have none."""
-    (start, length), (other, other_length) = out.extent, view.extent
-    if not (start and other and other < start + length and start < other + other_length):
+    """Whether they surely share memory, other than element for element."""
+    if not out.meets(view):
         return False
     steps = zip(out.shape, out.strides, view.strides, strict=True)
     alike = all(n == 1 or ours == theirs for n, ours, theirs in steps)
-    return not alike if start == other else out.dense
+    return not alike if out.address == view.address else out.dense
 
 
 def broadcast(name: str, view: View, shape: tuple[int, ...]) -> View:

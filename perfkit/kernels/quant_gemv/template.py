@@ -11,7 +11,7 @@ from perfkit.device.ptx import f32, i32
 from perfkit.device.views import View
 from perfkit.errors import UsageError, unknown
 from perfkit.harness.variant import Variant
-from perfkit.kernels.parts import operands, rowwise
+from perfkit.kernels.parts import operands, pooling
 from perfkit.kernels.parts.ladder import rung
 from perfkit.kernels.quant_gemv import pieces, problems
 from perfkit.kernels.quant_gemv.formats import FORMATS, Format, aligned_units, repacker, units_in
@@ -56,7 +56,7 @@ def gemv(form: Format, m: int, shape: Shape) -> Kernel:
         pieces.run_starts(form),
         pieces.decoder(form, words),
     )
-    warp_sum, has_minima, whole = rowwise.within_warp("sum", 32), form.bits < 6, form.block == 256
+    warp_sum, has_minima, whole = pooling.within_warp("sum", 32), form.bits < 6, form.block == 256
     runs, results, piece_words = 2 * m, rows * m, 2 * words
     x_words, slot_count = runs * words, threads // 32 * results
 

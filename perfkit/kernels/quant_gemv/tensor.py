@@ -6,43 +6,34 @@ apart, as the runs' scales need them: four to a lane, and none wasted.
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 from numba import cuda
 
-from perfkit.device import driver, ptx, ptx_integer
+from perfkit.device import ptx, ptx_integer
 from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Launch, Words, blocks, launcher, specialized
+from perfkit.device.kernel import Floats, Kernel, Launch, Words, launcher, specialized
 from perfkit.device.ptx import f32, i32
 from perfkit.device.views import View
 from perfkit.harness.variant import Variant
-from perfkit.kernels.parts import operands, rowwise
+from perfkit.kernels.parts import operands, strips
 from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.strips import Team
 from perfkit.kernels.quant_gemv import problems, tiles
 from perfkit.kernels.quant_gemv.formats import UNIT, Format, repacker, units_in
 
-# Those of a multiprocessor.
-REGISTERS = 65536
 LOW, HIGH = 0x0F0F0F0F, ~0x0F0F0F0F
 
 
 class Split(NamedTuple):
-    """A block owns 16 rows, and its `warps` share their tiles. `resident` blocks must fit at once.
+    """`once` says that each warp has exactly one tile; `ragged`, that the last is cut short."""
 
-    `once` says that there is exactly one tile for each warp; `ragged`, that the last is cut short.
-    `paired`, for PDL, says that there are at most two, and that only two launches may overlap.
-    """
-
-    warps: int
-    resident: int
+    team: Team
     once: bool
     ragged: bool
-    paired: bool = False
 
     def __str__(self) -> str:
-        flags = [name for name in ("once", "ragged", "paired") if getattr(self, name)]
-        return " ".join([f"{self.warps} warps, {self.resident} resident", *flags])
+        return str(self.team) + ", once" * self.once + ", ragged" * self.ragged
 
 
 def held_words(form: Format) -> int:
@@ -197,69 +188,43 @@ def tile_product(form: Format, m: int) -> Any:
 
 
 @functools.cache
-def block_product(form: Format, m: int, split: Split, pdl: bool) -> Any:
-    """A block's 16 rows. Warp w takes tiles w, w + warps and so on, and loads one ahead."""
-    warps, _, once, ragged, paired = split
+def strip_product(form: Format, m: int, split: Split, pdl: bool) -> Any:
+    """A warp holds one tile at a time: more warps hide the wait better than a second tile does."""
+    team, once, ragged = split
+    place, prepare, finish = strips.access(team, m)
     load_tile, load_x = tile_loader(form), activation_loader(form, m, ragged)
-    multiply, quad_sum = tile_product(form, m), rowwise.within_warp("sum", 4)
+    multiply, warps = tile_product(form, m), team.size
     words, results, floats = held_words(form), 2 * m, 4 * m
-    outputs, slot_count, tile_words = 16 * m, 16 * m * warps, tiles.tile_words(form)
 
     @device_function
     def product(packed: Any, activations: Any, out: Any, n: int, k: int, pitch: int) -> None:
-        held, next_held = cuda.local.array(words, i32), cuda.local.array(words, i32)
-        x, next_x = cuda.local.array(results, i32), cuda.local.array(results, i32)
-        figures, next_figures = cuda.local.array(floats, f32), cuda.local.array(floats, f32)
-        totals, slots = cuda.local.array(results, f32), cuda.shared.array(slot_count, f32)
-        lane, warp = ptx.thread() & 31, ptx.thread() >> 5
-        runs = 8 * warps if once else k >> 5
-        count, unit = (runs + 7) >> 3, warp  # There are never more warps than tiles.
+        held, x = cuda.local.array(words, i32), cuda.local.array(results, i32)
+        figures, totals = cuda.local.array(floats, f32), cuda.local.array(results, f32)
+        (strip, unit), lane, runs = place(), ptx.thread() & 31, 8 * warps if once else k >> 5
+        count = (runs + 7) >> 3
         for i in range(results):
             totals[i] = 0
-        if pdl and not paired:
+        if pdl:
             ptx.let_next_start()
-        load_tile(next_held, packed, ptx.block() * count + unit, lane)
-        if paired and lane == 0 and unit + warps < count:
-            second = (ptx.block() * count + unit + warps) * tile_words
-            ptx.prefetch_run(packed, second, 4 * tile_words)
+        load_tile(held, packed, strip * count + (unit if once else min(unit, count - 1)), lane)
+        prepare()
         if pdl:  # The weights are on their way; all else may be the last launch's to write.
             ptx.wait_for_previous()
-        if paired:
-            ptx.let_next_start()
-        load_x(next_x, next_figures, activations, unit, runs, lane)
-        while True:
-            for i in range(words):
-                held[i] = next_held[i]
-            for i in range(floats):
-                x[i >> 1], figures[i] = next_x[i >> 1], next_figures[i]
-            unit += warps
-            more = not once and unit < count
-            if more:
-                load_tile(next_held, packed, ptx.block() * count + unit, lane)
-                load_x(next_x, next_figures, activations, unit, runs, lane)
+        while once or unit < count:
+            load_x(x, figures, activations, unit, runs, lane)
             multiply(totals, held, x, figures, i32(lane >> 2))
-            if not more:
+            unit += warps
+            if once or unit >= count:
                 break
-        for i in range(results):
-            total = quad_sum(totals[i])
-            if lane & 3 == 0:
-                slots[warp * outputs + 8 * i + (lane >> 2)] = total
-        cuda.syncthreads()  # Every warp's sums are in place before any is read.
-        for turn in range(-(-outputs // (32 * warps))):
-            place = ptx.thread() + 32 * warps * turn
-            row = 16 * ptx.block() + (place & 15)
-            if place < outputs and row < n:
-                total = slots[place]
-                for other in range(1, warps):
-                    total += slots[other * outputs + place]
-                out[(place >> 4) * pitch + row] = total
+            load_tile(held, packed, strip * count + unit, lane)
+        finish(totals, out, n, pitch)
 
     return product
 
 
 @specialized
 def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
-    product = block_product(form, m, split, pdl)
+    product = strip_product(form, m, split, pdl)
 
     def kernel(
         packed: Words,
@@ -273,29 +238,17 @@ def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
     ) -> None:
         product(packed, (codes, scales, sums), out, n, k, pitch)
 
-    return Kernel(kernel, 32 * split.warps, since=80, resident=split.resident, pdl=pdl)
+    return strips.kernel(kernel, split.team, m, pdl)
 
 
-def choose(form: Format, n: int, k: int, m: int, pdl: bool) -> Split:
-    """A warp for each tile if the registers allow, and else as many warps as they do.
-
-    A few blocks too many would take a whole further turn, so as many are resident as leave the
-    fewest places idle. A job so small that its launches could overlap wholly gets half the warps,
-    so that they do. The figures are the registers that a thread needs not to spill.
-    """
-    count, ragged, room = units_in(k), k % UNIT != 0, REGISTERS // 32
-    share = blocks(n, tiles.ROWS) / driver.processors()
-    resident = 1 if share <= 1 else 2
-    if pdl and m == 1 and 1 < share <= 2 and 1 < count <= min(24 / share, 20):
-        return Split(blocks(count, 2), 2, False, ragged, paired=True)
-    if not ragged and resident * count * (64 if m == 1 or form.bits in (4, 8) else 96) <= room:
-        if m == 1 and 3 * count * 64 <= room:
-            resident = 3
-        return Split(count, resident, True, False)
-    if share > 2:
-        resident = min(2, 3, key=lambda each: each * math.ceil(share / each))
-    most = room // (96 if m == 1 else 160) // 4 * 4 // resident
-    return Split(blocks(count, blocks(count, most)), resident, False, ragged)
+def choose(form: Format, n: int, k: int, m: int, pdl: bool, clusters: bool = True) -> Split:
+    """The figures are the warps that a multiprocessor's registers hold without spilling."""
+    count, ragged = units_in(k), k % UNIT != 0
+    room = 20 if m > 1 else 24 if ragged else 32
+    room_once = 32 if not ragged and (m == 1 or form.bits in (4, 8)) else room
+    cluster = strips.cluster_for(n, count, m, pdl) if clusters else 1
+    team = strips.team_for(n, count, cluster, room, room_once)
+    return Split(team, team.size == count and not ragged, ragged)
 
 
 def variant(form: Format, pdl: bool, name: str, about: str) -> Variant:
@@ -303,10 +256,9 @@ def variant(form: Format, pdl: bool, name: str, about: str) -> Variant:
     def launch(tiles: View, codes: View, scales: View, sums: View, out: View) -> Launch:
         n, k, m = problems.checked_sizes(form, codes, scales, sums, out)
         problems.check_packed("tiles", tiles, shape_of(n, k))
-        kernel = tensor_gemv(form, m, choose(form, n, k, m, pdl), pdl)
-        return kernel.over(
-            tiles.shape[0], tiles, codes, scales, sums, out, n, k, operands.pitch(out)
-        )
+        split = choose(form, n, k, m, pdl)
+        arguments = tiles, codes, scales, sums, out, n, k, operands.pitch(out)
+        return tensor_gemv(form, m, split, pdl).over(split.team.grid(n), *arguments)
 
     def blanks(n: int, k: int, m: int = 1) -> dict[str, View]:
         return problems.blanks(n, k, m, tiles=shape_of(n, k))

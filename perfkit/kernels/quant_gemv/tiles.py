@@ -14,9 +14,8 @@ warp is one contiguous run. A tile holds, with nothing lost:
 
 import numpy as np
 
+from perfkit.kernels.parts.strips import ROWS
 from perfkit.kernels.quant_gemv.formats import Format, aligned_units, fields, units_in
-
-ROWS = 16
 
 
 def half_words(form: Format) -> int:

@@ -99,4 +99,14 @@ FAULTS = {
     ),
 }
 variants = [variant(name, make, each, about) for name, (make, each, about) in RUNGS.items()]
+variants.append(
+    variant(
+        "random_only",
+        schedules.draw_only,
+        1,
+        "Draws fold's random numbers, and takes no step.",
+        role="probe",
+        bytes=lambda walks: 4 * walks,
+    )
+)
 faults = [variant(name, make, 1, about, faulty=True) for name, (make, about) in FAULTS.items()]

@@ -165,6 +165,24 @@ def shared_pool(every: int, each: int = WALKS_EACH) -> Kernel:
 
 
 @specialized
+def draw_only() -> Kernel:
+    """A probe: the random numbers of `cap` steps of every walk, and nothing else."""
+
+    @device_function
+    def schedule(
+        starts: Any, estimates: Any, steps: Any, walks: int, epsilon: float, cap: int, seeds: Any
+    ) -> None:
+        walk, mixed, step = ptx.block() * THREADS + ptx.thread(), i32(0), i32(0)
+        if walk < walks:
+            while step < cap:
+                mixed = i32(mixed ^ ptx_random.philox((walk, walk >> 32, step, 0), seeds))
+                step = i32(step + 1)
+            steps[walk] = mixed
+
+    return _kernel(schedule)
+
+
+@specialized
 def no_walk(exact: bool) -> Kernel:
     """Examples of faults: zeros, or the exact solution at the start."""
 
