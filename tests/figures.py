@@ -1,32 +1,30 @@
-"""Every figure of docs/results.md and the README, worked out from data/ and not by the notebooks.
-
-After a new recording, `python tests/figures.py` writes them into the results page's tables.
-"""
+"""Every figure of docs/results.md and the README, from data/ and not from the notebooks."""
 
 import functools
-import re
 import statistics
 
 import pandas as pd
 from toys import ROOT
 
 import perfkit as pk
-from perfkit.kernels import quant_gemv
+from perfkit.kernels.quant_gemv import load_model
 from perfkit.peers import llama_cpp
 
 mean = statistics.geometric_mean
-RESULTS = ROOT / "docs/results.md"
-ROW = re.compile(r"^\| (?!figure|---)([^|]+) \|([^|]*)\|([^|]*)\|$", re.M)
+
+
+def path_of(card, name):
+    return ROOT / f"data/{card}/{name}.jsonl"
 
 
 @functools.cache
-def run(name):
-    return pk.load(ROOT / f"data/h200/{name}.jsonl")
+def run(card, name):
+    return pk.load(path_of(card, name))
 
 
-def times(name, problem, mode="cold", column="median_us"):
+def times(card, name, problem, mode="cold", column="median_us"):
     """By shape and variant, row by row."""
-    rows = run(name).frame.query("problem == @problem and mode == @mode")
+    rows = run(card, name).frame.query("problem == @problem and mode == @mode")
     return rows.pivot(index="shape", columns="variant", values=column)
 
 
@@ -34,8 +32,11 @@ def each(form, *values):
     return "; ".join(form.format(value) for value in values)
 
 
-def device():
-    roofs, small = run("device").roofs["value"], times("device", "scale", "batched").loc["n=2560"]
+def device(card):
+    roofs, small = (
+        run(card, "device").roofs["value"],
+        times(card, "device", "scale", "batched").loc["n=2560"],
+    )
     yield "DRAM read; copy; L2, in GB/s", each("{:,.0f}", *roofs[["dram_read", "dram_copy", "l2"]])
     yield "FP32; bfloat16; int8, in TOP/s", each("{:,.0f}", *roofs[["fp32", "bf16", "int8"]] / 1e3)
     yield "an empty launch in a graph", f"{roofs['launch_graph']:.2f} µs"
@@ -43,8 +44,8 @@ def device():
     yield "their ratio", f"{small['dispatcher'] / small['prebound']:.1f}×"
 
 
-def nn_kernels():
-    whole = run("nn_kernels")
+def nn_kernels(card):
+    whole = run(card, "nn_kernels")
     small = whole.select(["rms_norm", "silu_gate", "gelu_gate", "softmax", "row_sum", "row_max"])
     ours, peers = small.variants("kernel", pdl=False), small.variants("peer")
     best = small.versus(ours, peers, "cold")
@@ -83,9 +84,11 @@ def nn_kernels():
     yield "its share of the int8 roof at 2048; 4096", each("{:.0%}", *shares["tuned"].iloc[1:])
 
 
-def harness_check():
-    rows = run("harness_check").frame.query("headline")
-    seen = {each["name"]: each["value"] for each in run("harness_check")._of_kind("observation")}
+def harness_check(card):
+    rows = run(card, "harness_check").frame.query("headline")
+    seen = {
+        each["name"]: each["value"] for each in run(card, "harness_check")._of_kind("observation")
+    }
     others = {name: us[0] for name, us in seen["other timers"]["us"].items()}
     honest = rows.query("problem not in ['spin', 'doubling'] and not faulty")
     shortest = rows.query("problem == 'spin'")["median_us"].min()
@@ -114,14 +117,17 @@ def harness_check():
     yield "two compiled variants judged at a small shape", f"{seen['seconds to judge']:.2f} s"
 
 
-def k_quants():
+def quant_gemv(card):
     us = pd.concat(
-        {form: times("quant_gemv", f"gemv_{form}") for form in ("q4_k", "q5_k", "q6_k", "q8_0")}
+        {
+            form: times(card, "quant_gemv", f"gemv_{form}")
+            for form in ("q4_k", "q5_k", "q6_k", "q8_0")
+        }
     )
     large = [(form, shape) for form, shape in us.index if not shape.startswith(("n=33 ", "n=37 "))]
     first, fourth = ([case for case in large if case[1].endswith(f"m={m}")] for m in (1, 4))
     floors = us.loc[first].div(us["read_floor"][first], axis=0)
-    theirs = llama_cpp.times("h200").to_dict("records")
+    theirs = llama_cpp.times(card).to_dict("records")
     gains = [
         row["cold_us"] / us["tuned"][row["format"], "n={n} k={k} m={m}".format(**row)]
         for row in theirs
@@ -131,6 +137,10 @@ def k_quants():
         "the same for the k-quants, PDL allowed",
         f"{mean(floors[['tuned', 'tuned_pdl']].min(axis=1)[['q4_k', 'q5_k', 'q6_k']]):.2f}",
     )
+    yield (
+        "its time over `read_floor`'s, m = 4",
+        f"{mean(us['tuned'][fourth] / us['read_floor'][fourth]):.2f}",
+    )
     yield "over llama.cpp, 20 cases", f"{mean(gains):.2f}×"
     yield "over llama.cpp, worst case", f"{min(gains):.2f}×"
     yield (
@@ -139,8 +149,8 @@ def k_quants():
     )
 
 
-def decode_step():
-    whole, us = run("decode_step"), times("decode_step", "decode_step").iloc[0]
+def decode_step(card):
+    whole, us = run(card, "decode_step"), times(card, "decode_step", "decode_step").iloc[0]
     step = whole.select("decode_step")
     best = step.versus(step.variants("kernel"), "separate", "cold").worst
     small = whole.select(["scale", "unary", "glu", "norm", "binary"])
@@ -160,31 +170,33 @@ def decode_step():
     )
 
 
-def gguf_model():
-    timed = quant_gemv.load_model().tensors.query("use == 'timed'")
+def gguf_model(card):
+    timed = load_model().tensors.query("use == 'timed'")
     us = sum(
-        times("gguf_model", f"gemv_{t.type}")["tuned"][f"n={t.n} k={t.k}"]
+        times(card, "gguf_model", f"gemv_{t.type}")["tuned"][f"n={t.n} k={t.k}"]
         for t in timed.itertuples()
     )
-    at_roof = timed["bytes"].sum() / run("gguf_model").roofs["value"]["dram_read"] / 1e3
+    at_roof = timed["bytes"].sum() / run(card, "gguf_model").roofs["value"]["dram_read"] / 1e3
     yield (
         "the products of a token; their bytes at the DRAM roof",
         each("{:.2f} ms", us / 1e3, at_roof / 1e3),
     )
 
 
-def walk_on_spheres():
-    whole = run("walk_on_spheres")
+def walk_on_spheres(card):
+    whole = run(card, "walk_on_spheres")
     yield "`while_loop` over `fold`", f"{whole.versus('while_loop', 'fold').geomean:.2f}×"
     yield (
         "`persistent` over `while_loop`",
         f"{whole.versus('persistent', 'while_loop').geomean:.2f}×",
     )
+    us = whole.select(shapes=list(whole.frame["shape"].unique()[:3])).pivot()
+    yield "the random numbers' share of `fold`", f"{mean(us['random_only'] / us['fold']):.0%}"
 
 
-def moe():
+def moe(card):
     group, combine, layer = (
-        run("moe").select(f"moe_{part}") for part in ("group", "combine", "layer")
+        run(card, "moe").select(f"moe_{part}") for part in ("group", "combine", "layer")
     )
     fusing, ahead = (
         combine.versus("fused", "separate"),
@@ -215,8 +227,8 @@ def moe():
     yield "the same at 1; 256 tokens", each("{:.2f}", over_floor.iloc[0], over_floor.iloc[2])
 
 
-def all_reduce():
-    plain = run("all_reduce").select(shapes=[{"n": 4**power} for power in range(5, 9)])
+def all_reduce(card):
+    plain = run(card, "all_reduce").select(shapes=[{"n": 4**power} for power in range(5, 9)])
     gates, warm = plain.frame.query("headline")["status"] == "ok", plain.pivot(mode="warm")
     yield "variants and sizes that are bit-exact", f"{gates.sum()} of {len(gates)}"
     yield (
@@ -230,16 +242,22 @@ def all_reduce():
 
 
 @functools.cache
-def figures():
-    studies = [device, nn_kernels, harness_check, k_quants, decode_step, gguf_model]
-    return {
-        label: text
-        for study in (*studies, walk_on_spheres, moe, all_reduce)
-        for label, text in study()
-    }
+def figures(card):
+    """By label, of the studies that this card has recorded."""
+    studies = [device, nn_kernels, harness_check, quant_gemv, decode_step, gguf_model]
+    studies += [walk_on_spheres, moe, all_reduce]
+    held = [study for study in studies if path_of(card, study.__name__).exists()]
+    return {label: text for study in held for label, text in study(card)}
 
 
-if __name__ == "__main__":
-    RESULTS.write_text(
-        ROW.sub(lambda row: f"| {row[1]} |{row[2]}| {figures()[row[1]]} |", RESULTS.read_text())
-    )
+def gaps(card):
+    """Every case's fastest kernel without PDL, over its floor and against its fastest peer."""
+    studies = ["nn_kernels", "quant_gemv", "decode_step", "walk_on_spheres", "moe"]
+    rows = pd.concat(run(card, name).frame for name in studies)
+    rows = rows.query("mode == 'cold' and status == 'ok' and not pdl").sort_values("median_us")
+    rows = rows[~rows["shape"].str.startswith("walks=1048576")]  # It only shows the gate at work.
+    keys, stand_ins = ["problem", "shape"], ["int4pack_only", "int_mm_only"]
+    ours = rows.query("role == 'kernel'").groupby(keys).first()
+    theirs = rows[(rows["role"] == "peer") | rows["variant"].isin(stand_ins)]
+    gain = theirs.groupby(keys)["median_us"].min() / ours["median_us"]
+    return ours.assign(over=ours["median_us"] / ours["floor_us"], gain=gain).reset_index()

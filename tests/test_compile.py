@@ -196,6 +196,7 @@ def test_the_decode_step_compiles_into_registers(arch):
         1
     ].values():
         kernels += variant.kernels(n=9216, k=2560)
+    kernels += variant.kernels(n=14336, k=5120, width=5120)
     for artifact in compiled(kernels, arch):
         assert arch != 90 or artifact.spill_bytes == artifact.stack_bytes == 0
         assert ".f64" not in artifact.ptx

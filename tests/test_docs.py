@@ -8,7 +8,8 @@ import subprocess
 import sys
 
 import pytest
-from figures import RESULTS, ROW, figures
+import results_page
+from figures import figures
 from toys import ROOT
 
 import perfkit as pk
@@ -87,23 +88,25 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_results_page_and_the_readme_agree_with_the_data():
-    found = figures()
-    assert {label: text.strip() for label, _, text in ROW.findall(RESULTS.read_text())} == found
-    headline = (ROOT / "README.md").read_text().split("## Headline figures")[1].split("##")[0]
-    smallest, largest = found["the GEMM over the better peer, at 512; 4096"].split("; ")
-    assert re.findall(r"\d+\.\d+×?|\d+ of \d+", headline) == [
-        *(found[f"small operations{which}"] for which in (", geometric mean", " with PDL")),
-        found["over llama.cpp, 20 cases"],
-        found["its time over `read_floor`'s, m = 1, large shapes"],
-        *(
-            smallest,
-            largest,
-            found["the tuned layer over the better peer; worst case"].split(";")[0],
-        ),
-        *(found[label] for label in ("wrong kernels caught", "honest cases passed")),
-        found["`improved` or `regressed` against itself"],
-        found["a loss of 5% found"],
-    ]
+    for path, filled in results_page.PAGES.items():
+        assert path.read_text() == filled(path.read_text())
+    rows = results_page.ROW.findall((ROOT / "docs/results.md").read_text())
+    assert sorted(label for label, _ in rows) == sorted(figures("h200"))
+
+
+@pytest.mark.parametrize(
+    ("goal", "card", "text", "missed"),
+    [
+        ("1.25× (H100: 1.2×)", "h200", "1.21×", True),
+        ("1.25× (H100: 1.2×)", "h100", "1.21×", False),
+        ("at most 3 µs", "h200", "1.77 µs; 3.01 µs", True),
+        ("all", "h200", "20 of 21", True),
+        ("at most 1%", "h200", "2 of 200", False),
+        ("", "h200", "0.5", False),
+    ],
+)
+def test_the_results_page_marks_what_is_missed(goal, card, text, missed):
+    assert results_page.misses(goal, card, text) == missed
 
 
 def test_the_api_page_has_every_public_name_and_column():

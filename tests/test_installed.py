@@ -10,6 +10,8 @@ import pytest
 from test_docs import blocks
 from toys import ROOT, python
 
+import perfkit as pk
+
 pytestmark = pytest.mark.xdist_group("installed")
 
 
@@ -32,16 +34,28 @@ def test_the_wheel_has_types_and_the_repository_s_own_studies(site):
         ).read_bytes() == path.read_bytes()
 
 
-def test_the_readme_s_commands_in_an_empty_folder(site, tmp_path):
-    before, (block,) = set(site.rglob("*")), blocks("README.md", "sh")
+def installed(site, folder, block, **variables):
     script = f'perfkit() {{ "$PYTHON" -m perfkit "$@"; }}; set -e\n{block}'
     script += '"$PYTHON" -c "import perfkit; print(perfkit.__file__)"'
     given = {"PYTHON": sys.executable, "PYTHONPATH": f"{site}:{os.environ.get('PYTHONPATH', '')}"}
-    environment = os.environ | given | {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
+    environment = os.environ | given | variables | {"PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run(
-        ["bash", "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+        ["bash", "-c", script], cwd=folder, env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0 and str(site) in done.stdout, done.stderr
+    return done.stdout
+
+
+@pytest.mark.gpu
+def test_a_built_in_study_measures_from_an_empty_folder(site, tmp_path):
+    told = installed(site, tmp_path, "perfkit report walk_on_spheres --quick\n")
+    (recording,) = tmp_path.glob("build/data/*/walk_on_spheres.jsonl")
+    assert "Nothing was measured" not in told and pk.load(recording).complete
+
+
+def test_the_readme_s_commands_in_an_empty_folder(site, tmp_path):
+    before, (block,) = set(site.rglob("*")), blocks("README.md", "sh")
+    installed(site, tmp_path, block, CUDA_VISIBLE_DEVICES="")
     assert "Recorded on NVIDIA H200" in (tmp_path / "reports/h200/nn_kernels.html").read_text()
     assert re.search("unit_rows: .*vectorised", (tmp_path / "build/reports/README.md").read_text())
     assert (tmp_path / "build/data/cpu/mine.jsonl").exists() and set(site.rglob("*")) == before

@@ -74,6 +74,16 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_bars_reach_only_a_terminal(terminal, project, monkeypatch, capsys):
+    slow = "import time\n" + MEASURE.replace("    return f", "    time.sleep(0.2)\n    return f")
+    write_notebook(project, slow)
+    shutil.rmtree(project / "data")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    assert main(["report", "toy"]) == 0
+    assert ("\r" in capsys.readouterr().err) == terminal
+
+
 def test_a_replay_gives_the_bytes_of_the_live_report(project, capsys):
     before = contents(project / "data") | contents(project / "reports")
     shutil.rmtree(project / "reports")
@@ -331,8 +341,9 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
         links = re.findall(r'<li><a href="#([^"]*)', text)
         assert len(links) > 3 and links == re.findall(r'<h2 id="([^"]*)', text)
         if name == "quant_gemv":  # The notebook reshapes its frame, where `figures` goes by rows.
-            assert f"{figures()['over llama.cpp, 20 cases']} as fast" in text
-            assert f"worst {figures()['over llama.cpp, worst case']}" in text
+            found = figures(page.parent.name)
+            assert f"{found['over llama.cpp, 20 cases']} as fast" in text
+            assert f"worst {found['over llama.cpp, worst case']}" in text
         if name == "all_reduce":
             assert all("emulation" in alt for alt in re.findall(r'alt="([^"]*)', text))
 

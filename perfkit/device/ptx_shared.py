@@ -1,5 +1,5 @@
-"""Primitives on shared memory by its 32-bit addresses: plain accesses, asynchronous copies, the
-copy engine (TMA), and the barriers that tell when its data has arrived."""
+"""Primitives on shared memory: plain accesses, asynchronous copies, clusters, the copy engine
+(TMA), and the barriers that tell when data has arrived."""
 
 import dataclasses
 import time
@@ -148,23 +148,29 @@ def arrive_expecting(barrier: int, nbytes: int) -> None:
     _advance(barrier, 1, nbytes)
 
 
-_TRY = "mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @p bra DONE;"
+def _waiting(order: str) -> Any:
+    attempt = f"mbarrier.try_wait.parity{order}.shared::cta.b64 p, [$0], $1; @p bra DONE;"
+
+    @instruction(
+        f"{{.reg .pred p; .reg .u64 a, b; {attempt} mov.u64 a, %clock64; AGAIN: {attempt}"
+        f" mov.u64 b, %clock64; sub.u64 b, b, a; setp.lt.u64 p, b, {PATIENCE_CYCLES};"
+        " @p bra AGAIN; trap; DONE:}",
+        "",
+        "rr",
+    )
+    def wait(barrier: int, parity: int) -> None:
+        """Waits for the end of the phase of this parity. The first phase is the even one."""
+        deadline = time.monotonic() + simulator.PATIENCE_S
+        while _barrier(barrier).phase == parity:
+            if time.monotonic() > deadline:
+                raise TimeoutError("a barrier's phase never ended")
+            time.sleep(0.01)
+
+    return wait
 
 
-@instruction(
-    f"{{.reg .pred p; .reg .u64 a, b; {_TRY} mov.u64 a, %clock64; AGAIN: {_TRY}"
-    f" mov.u64 b, %clock64; sub.u64 b, b, a; setp.lt.u64 p, b, {PATIENCE_CYCLES};"
-    " @p bra AGAIN; trap; DONE:}",
-    "",
-    "rr",
-)
-def wait(barrier: int, parity: int) -> None:
-    """Waits for the end of the phase of this parity. The first phase is the even one."""
-    deadline = time.monotonic() + simulator.PATIENCE_S
-    while _barrier(barrier).phase == parity:
-        if time.monotonic() > deadline:
-            raise TimeoutError("a barrier's phase never ended")
-        time.sleep(0.01)
+# After the second, a thread also sees what the cluster's other blocks sent.
+wait, wait_for_sent = _waiting(""), _waiting(".acquire.cluster")
 
 
 @instruction("fence.proxy.async.shared::cta;")

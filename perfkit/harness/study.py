@@ -36,6 +36,8 @@ class Orders:
     # A file to which a replay adds a line for whatever is missing or stale.
     notes_to: str | None = None
     quick: bool = False
+    # The report's messages go to a file or a pipe, which progress bars would litter.
+    piped: bool = False
     # The recording to replay was made just now, so there is no need to say that it is one.
     fresh: bool = False
     # Nothing is measured or replayed. Each note pickles a kernel or a module that is needed.
@@ -80,7 +82,8 @@ class Study:
         if fallback not in ("recording", "cpu"):
             raise unknown("fallback", fallback, ("recording", "cpu"))
         self.name, self._orders = name, Orders.from_environment()
-        self._options = Options("gpu", modes, warmup, rounds, seed, devices=devices)
+        shown = not self._orders.piped
+        self._options = Options("gpu", modes, warmup, rounds, seed, progress=shown, devices=devices)
         idle = self._orders.replay_from or self._orders.plans
         found = "replaying" if idle else find_device("gpu", self._options.devices)
         if isinstance(found, str) and fallback == "cpu" and not idle:

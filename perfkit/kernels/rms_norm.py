@@ -158,7 +158,7 @@ def checked_width(x: View, weight: View, out: View) -> int:
 def arguments(shape: Tiling, x: View, weight: View, out: View, eps: float) -> tuple[Any, ...]:
     """Each lane adds a share of eps to its squares, which leaves less to do behind the barrier."""
     rows, cols = x.shape
-    figures = 1 / max(cols, 1), eps * cols / shape.lanes
+    figures = 1 / max(cols, 1), float(eps) * cols / shape.lanes
     return x, weight, out, *figures, rows, cols, operands.pitch(x), operands.pitch(out)
 
 

@@ -115,7 +115,8 @@ class Task:
         ]
         command = shlex.join(["perfkit", "report", self.name, *flags])
         recorded = {**self.notebook.defaults(), **self.parameters, "command": command}
-        return Orders(record_to=str(self.draft), quick=self.quick, parameters=recorded)
+        piped = not sys.stderr.isatty()
+        return Orders(record_to=str(self.draft), quick=self.quick, piped=piped, parameters=recorded)
 
     def _drafts(self, ending: str) -> Iterator[Path]:
         return iter(self.drafts.glob(glob.escape(self.draft.name) + ending))

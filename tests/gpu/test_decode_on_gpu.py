@@ -22,6 +22,7 @@ from perfkit.peers import decode
 pytestmark = pytest.mark.gpu
 SIZES = (2560, 100_003)
 STEPS = [{"n": 9216, "k": 2560}, {"n": 1001, "k": 9216, "width": 1000, "pairs": 1}]
+STEPS += [{"n": 5200, "k": 768, "width": 5120, "pairs": 2}]  # The pairs need more warps.
 
 
 def runnable(rung):

@@ -69,3 +69,11 @@ def test_blocks_share_a_lone_row_unless_it_is_normed_in_place(in_place):
     assert (launch.grid == (1, 1)) == in_place
     rms_norm.tuned(x, weight[0], out)
     np.testing.assert_allclose(out, want, rtol=1e-5)
+
+
+def test_an_eps_of_a_narrow_type_is_not_lost():
+    from perfkit.kernels import rms_norm
+
+    x, out = np.zeros((1, 1), "f4"), np.ones((1, 1), "f4")
+    rms_norm.two_pass(x, np.ones(1, "f4"), out, np.float16(1e-6))
+    assert out[0, 0] == 0

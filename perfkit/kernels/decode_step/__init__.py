@@ -96,7 +96,7 @@ def in_one(
     gemv: Launch, _: View, gains: View, last: View, counter: View, eps: float
 ) -> list[Launch]:
     (*arrays, n, k, _), (pairs, width) = gemv.arguments, gains.shape
-    split = tensor.choose(FORM, n, k, 1, gemv.kernel.pdl, clusters=False)
+    split = chain.choose(FORM, n, k, width, gemv.kernel.pdl)
     per = chain.chunks_each(width, 32 * split.team.warps)
     kernel = chain.gemv_and_chain(FORM, split, per, gemv.kernel.pdl)
     return [kernel.over(split.team.grid(n), *arrays, n, k, gains, last, counter, width, pairs, eps)]

@@ -13,7 +13,7 @@ from perfkit.errors import UnsupportedError
 from perfkit.kernels.parts import pooling, strips
 from perfkit.kernels.parts.chunks import chunk_access
 from perfkit.kernels.quant_gemv import tensor
-from perfkit.kernels.quant_gemv.formats import Format
+from perfkit.kernels.quant_gemv.formats import Format, units_in
 
 THREADS = 256
 MOST_CHUNKS = 8
@@ -52,8 +52,7 @@ def pairs_in_block(threads: int, per: int) -> Any:
                 load(weights, 4 * j, gains, (pair + 1) * width + col + j * step, inside, 0)
             # Pairs use two sets of slots in turn, so that one barrier a pair is enough.
             squares, first = warp_sum(squares), (pair & 1) * warps
-            if ptx.thread() & 31 == 0:
-                slots[first + (ptx.thread() >> 5)] = squares
+            pooling.leave(slots, first, squares)
             cuda.syncthreads()
             squares = slots[first]
             for warp in range(1, warps):
@@ -91,11 +90,21 @@ def chain(per: int, pdl: bool) -> Kernel:
     return Kernel(kernel, THREADS, pdl=pdl)
 
 
+def choose(form: Format, n: int, k: int, width: int, pdl: bool) -> tensor.Split:
+    """The GEMV's own split without clusters, unless the pairs need more warps or more registers."""
+    split = tensor.choose(form, n, k, 1, pdl, clusters=False)
+    if blocks(width, 128 * split.team.warps) <= 2:
+        return split
+    warps = min(max(split.team.warps, blocks(width, 512)), 16)
+    return split._replace(team=strips.Team(warps, 16 // warps), once=warps == units_in(k))
+
+
 @specialized
 def gemv_and_chain(form: Format, split: tensor.Split, per: int, pdl: bool) -> Kernel:
     """The blocks whose rows the pairs read count themselves off, and the last of them goes on.
 
     Nobody waits, so blocks need not be resident together. `counter` starts as 0, and ends so.
+    A block must own a whole strip, so the team may not be a cluster.
     """
     threads, rows = 32 * split.team.warps, strips.ROWS
     product, run = tensor.strip_product(form, 1, split, pdl), pairs_in_block(threads, per)

@@ -168,7 +168,7 @@ def product(gated: bool, split: Split, decodes: bool) -> Kernel:
     ) -> None:
         sums, base = (
             cuda.local.array(count, f32),
-            ptx_shared.address_of(cuda.shared.array(0, u8), 0),
+            ptx_shared.address_of(cuda.shared.array(0, u8, alignment=16), 0),
         )
         words, figures = cuda.local.array(32, i32), cuda.local.array(8, f32)
         order = sorted_ids, offsets, routes, experts

@@ -98,7 +98,7 @@ def access(team: Team, columns: int) -> Access:
 
     @device_function
     def mailbox() -> int:
-        return ptx_shared.address_of(cuda.shared.array(0, u8), 0) if last else i32(0)
+        return ptx_shared.address_of(cuda.shared.array(0, u8, alignment=16), 0) if last else i32(0)
 
     @device_function
     def place() -> tuple[int, int]:
@@ -132,7 +132,7 @@ def access(team: Team, columns: int) -> Access:
                 if rank < last:
                     ptx_shared.send_float(last, own + 4 * outputs * rank, total, mail)
                 elif last:
-                    ptx_shared.wait(mail, 0)
+                    ptx_shared.wait_for_sent(mail, 0)
                     for other in range(last):
                         total += ptx_shared.load_float(own + 4 * outputs * other)
                 if rank == last and row < rows:

@@ -242,7 +242,7 @@ def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
 
 
 def choose(form: Format, n: int, k: int, m: int, pdl: bool, clusters: bool = True) -> Split:
-    """The figures are the warps that a multiprocessor's registers hold without spilling."""
+    """The figures are the warps that a multiprocessor's registers hold with hardly a spill."""
     count, ragged = units_in(k), k % UNIT != 0
     room = 20 if m > 1 else 24 if ragged else 32
     room_once = 32 if not ragged and (m == 1 or form.bits in (4, 8)) else room
