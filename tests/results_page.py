@@ -1,11 +1,11 @@
-"""Fills the figures into docs/results.md and the README.
+"""Fills the figures into docs/results.md and the README, and draws the README's plot.
 
 After a new recording, run `python tests/results_page.py`.
 """
 
 import re
 
-from figures import figures, gaps
+from figures import figures, gaps, run
 from toys import ROOT
 
 CARDS = ("h200", "h100")
@@ -81,3 +81,6 @@ PAGES = {ROOT / "docs/results.md": results, ROOT / "README.md": readme}
 if __name__ == "__main__":
     for path, filled in PAGES.items():
         path.write_text(filled(path.read_text()))
+    shown = ["torch_compile", "torch", "tuned", "tuned_pdl"]
+    part = run(CARDS[0], "nn_kernels").select(["rms_norm", "softmax"], variants=shown)
+    part.plot.speedup().savefig(ROOT / "docs/speedup.png", dpi=110, metadata={"Software": None})
