@@ -112,6 +112,12 @@ def test_doctor_tells_a_change_of_code_from_a_change_of_comment(project, capsys)
     assert re.search("Cannot read.*bad.*\n.*STALE\n.*changed.*twice", capsys.readouterr().out)
 
 
+def test_doctor_runs_nothing_behind_the_end_of_the_study(project):
+    write_notebook(project, f"open('before', 'w').close()\n{MEASURE}open('behind', 'w').close()")
+    assert main(["doctor"]) == 0
+    assert {path.name for path in project.glob("notebooks/be*")} == {"before"}
+
+
 @pytest.mark.parametrize(
     ("measure", "last", "code", "words"),
     [

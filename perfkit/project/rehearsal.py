@@ -3,7 +3,9 @@
 That shows whether a recording still answers the notebook, or which kernels it is going to need.
 """
 
+import ast
 import contextlib
+import gc
 import hashlib
 import json
 import linecache
@@ -77,16 +79,23 @@ def in_child(notebook: Notebook, orders: Orders) -> tuple[bytes, str]:
 
 
 def rehearse(path: str, parameters: str = "{}") -> None:
+    gc.set_threshold(100_000)  # The process is brief, and nearly all that it makes stays in use.
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
     config: Any = Config()
     config.HistoryManager.enabled = False
     shell = InteractiveShell.instance(config=config)
-    for at, cell in enumerate(Notebook.read(Path(path)).until_finished().code_cells):
+    cells = Notebook.read(Path(path)).until_finished().code_cells
+    for at, cell in enumerate(cells):
         source, name = shell.transform_cell(cell.source), f"<cell {at}>"
         # Fingerprints read the source from here.
         linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-        exec(compile(source, name, "exec"), shell.user_ns)
+        tree = ast.parse(source, name)
+        ends = [i for i, step in enumerate(tree.body) if ".finish()" in ast.unparse(step)]
+        if ends and at == len(cells) - 1:  # What follows only displays, and statistics are slow.
+            del tree.body[ends[-1] + 1 :]
+        exec(compile(tree, name, "exec"), shell.user_ns)
         if "parameters" in cell.metadata.get("tags", ()):
             shell.user_ns.update(json.loads(parameters))
+    gc.freeze()  # Or exiting would search it all once more.
