@@ -3,7 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-import perfkit.device  # noqa: F401  It mends NumPy for numba-cuda.
+import numpy as np
+
+from perfkit import aliases
 from perfkit.errors import (
     DeviceError,
     Error,
@@ -13,28 +15,31 @@ from perfkit.errors import (
     UsageError,
 )
 
+aliases.install()
+# numba-cuda 0.30 looks this name up at its first compile, and NumPy 2.5 no longer has it.
+if not hasattr(np, "row_stack"):
+    np.row_stack = np.vstack  # type: ignore[attr-defined, unused-ignore]
+
 if TYPE_CHECKING:
     from perfkit.catalog import builtin
+    from perfkit.frontends.torch_compile import torch_compile
     from perfkit.harness.compare import compare, launch_once
-    from perfkit.harness.problem import Output, Problem
-    from perfkit.harness.study import Study
-    from perfkit.harness.tolerance import Tolerance
-    from perfkit.harness.variant import Scratch, Variant, grid
-    from perfkit.peers.compiled import torch_compile
-    from perfkit.runs.reading import load
-    from perfkit.runs.run import Run
+    from perfkit.project.study import Study
+    from perfkit.report.run import Run, load
+    from perfkit.spec.problem import Output, Problem
+    from perfkit.spec.tolerance import Tolerance
+    from perfkit.spec.variant import Scratch, Variant, grid
 else:
     # These modules bring in pandas, so each is imported only when one of its names is first used.
     _HOMES = {
         "catalog": ("builtin",),
         "harness.compare": ("compare", "launch_once"),
-        "harness.problem": ("Output", "Problem"),
-        "harness.study": ("Study",),
-        "harness.tolerance": ("Tolerance",),
-        "harness.variant": ("Scratch", "Variant", "grid"),
-        "peers.compiled": ("torch_compile",),
-        "runs.reading": ("load",),
-        "runs.run": ("Run",),
+        "spec.problem": ("Output", "Problem"),
+        "project.study": ("Study",),
+        "spec.tolerance": ("Tolerance",),
+        "spec.variant": ("Scratch", "Variant", "grid"),
+        "frontends.torch_compile": ("torch_compile",),
+        "report.run": ("Run", "load"),
     }
 
     def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The built-in problems, each with its ladder of kernels and its peers."""
+"""The built-in problems, each with its kernels and its peers."""
 
 import importlib
 import pkgutil
@@ -6,17 +6,17 @@ from collections.abc import Iterable
 
 from perfkit import kernels
 from perfkit.errors import unknown
-from perfkit.harness.problem import Problem
-from perfkit.harness.variant import Variant
+from perfkit.spec.problem import Problem
+from perfkit.spec.variant import Variant
 
-# Problems that share a module, whose `build` takes the name. Any other has a module of its own.
+# These problems share a module, whose `build` takes the name. Any other has a module of its own.
 FAMILIES = {
     **dict.fromkeys(["gemv_q4_k", "gemv_q5_k", "gemv_q6_k", "gemv_q8_0"], "quant_gemv"),
     **dict.fromkeys(["gemv_q8", "gemv_q4"], "group_gemv"),
     **dict.fromkeys(["moe_group", "moe_combine", "moe_layer"], "moe"),
 }
-# The modules of `kernels` that hold no built-in problem of their own name.
-OTHERS = ("parts", "faults", "sums", "yardsticks", *FAMILIES.values())
+# These modules of `kernels` hold no built-in problem of their own name.
+OTHERS = ("parts", *FAMILIES.values())
 PEERS = ("pytorch", "products", "decode", "moe")
 
 

@@ -73,14 +73,14 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="backslashreplace")  # For a terminal that has no µ.
+        reconfigure(errors="backslashreplace")  # The terminal may have no µ.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell(message)
             code = _run(arguments)
         sys.stdout.flush()
         return code
-    except BrokenPipeError:  # As after `| head`.
+    except BrokenPipeError:  # The reader has gone, as `| head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (Error, OSError) as error:
@@ -98,7 +98,7 @@ def _tell(message: object) -> None:
 def _run(given: argparse.Namespace) -> int:
     """Each command imports only what it needs."""
     if given.command == "doctor":
-        from perfkit.doctor import doctor
+        from perfkit.project.doctor import doctor
 
         return doctor()
     if given.command == "new":
@@ -123,7 +123,7 @@ def _run(given: argparse.Namespace) -> int:
 
 def _pick_card(number: int) -> None:
     """Counts as nvidia-smi does, or among the cards that a scheduler has made visible."""
-    from perfkit.device import driver
+    from perfkit import driver
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     cards = None if visible is None else [card for card in visible.split(",") if card]

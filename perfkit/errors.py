@@ -1,6 +1,7 @@
 """Errors that a user can cause. Each message says what to change."""
 
 import difflib
+import importlib
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -32,6 +33,11 @@ class RequirementError(Error, AssertionError):
     """`Run.require` found a requirement unmet."""
 
 
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among the `known` ones, with the nearest of them."""
     names = list(known)
@@ -41,7 +47,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
 
 
 def uncoloured(text: str) -> str:
-    """Numba and IPython put a terminal's colour codes into their messages."""
+    """Removes the terminal colour codes that Numba and IPython put into their messages."""
     return re.sub(r"\x1b\[[\d;]*m", "", text)
 
 
@@ -50,3 +56,15 @@ def describe(error: BaseException, limit: int = 400) -> str:
     text = uncoloured(f"{type(error).__name__}: {error}".removesuffix(": "))
     text = " ".join(text.split())
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def why_not_importable(module: str) -> str | None:
+    """Why an optional library cannot be imported, or None if it can."""
+    title = {"cupy": "CuPy", "torch": "PyTorch"}.get(module, module)
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        return f"{title} is not installed" if error.name == module else f"{title}: {error}"
+    except Exception as error:  # A broken installation can raise anything.
+        return f"{title} cannot be imported: {describe(error)}"
+    return None

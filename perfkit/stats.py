@@ -7,31 +7,37 @@ together, so the bootstrap draws whole blocks first and samples within them seco
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 CONFIDENCE = 0.95
 RESAMPLES = 2000
+# A difference matters if it is over this share of the time, and over this many microseconds.
 THRESHOLD = 0.02
 THRESHOLD_US = 0.05
-# With less than this, a bootstrap interval says nothing about the next run.
+# With fewer blocks than this, a bootstrap interval says nothing about the next run.
 FEWEST_BLOCKS = 4
 
 Blocks = Sequence[Sequence[float]]
+Verdict = Literal["improved", "regressed", "within-noise", "inconclusive"]
 
 
 class Interval(NamedTuple):
+    """An estimate with its 95% confidence interval."""
+
     estimate: float
     low: float
     high: float
 
 
 class Ratio(NamedTuple):
+    """A speedup with its 95% confidence interval, and what that shows."""
+
     speedup: float
     low: float
     high: float
-    verdict: str
+    verdict: Verdict
 
 
 @functools.lru_cache(maxsize=16)
@@ -76,7 +82,7 @@ def summary(blocks: Blocks, seed: int = 0) -> dict[str, float]:
     }
 
 
-def verdict(low: float, high: float, baseline_us: float) -> str:
+def verdict(low: float, high: float, baseline_us: float) -> Verdict:
     """What a speedup's interval shows, given the smallest difference that matters."""
     upper = 1 + max(THRESHOLD, THRESHOLD_US / baseline_us)
     if low > upper:
@@ -96,6 +102,7 @@ def speedup(baseline: Blocks, candidate: Blocks, seed: int = 0) -> Ratio:
 
 
 def geometric_mean(values: Sequence[float]) -> float:
+    """The geometric mean, or NaN if there are no values."""
     return math.exp(np.mean(np.log(values))) if len(values) else math.nan
 
 

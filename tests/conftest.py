@@ -3,8 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from perfkit.device import driver
-from perfkit.device.views import SIMULATED
+from perfkit import driver
+from perfkit.driver import SIMULATED
 
 settings.register_profile(
     "seeded",

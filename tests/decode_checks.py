@@ -6,9 +6,9 @@ import numpy as np
 from gemv_checks import UNTOUCHED, here, there
 
 import perfkit as pk
-from perfkit.device.views import View, view_of
-from perfkit.harness.case import Case
-from perfkit.harness.judge import judge
+from perfkit.driver.views import View, view_of
+from perfkit.harness.check.case import Case
+from perfkit.harness.check.judge import judge
 from perfkit.kernels import binary, glu, norm, unary
 
 OPS = {"unary": unary.REFERENCES, "glu": glu.OPS, "norm": norm.OPS, "binary": binary.OPS}

@@ -9,6 +9,7 @@ from toys import ROOT
 import perfkit as pk
 from perfkit.kernels.quant_gemv import load_model
 from perfkit.peers import llama_cpp
+from perfkit.runs.records import ObservationRecord
 
 mean = statistics.geometric_mean
 
@@ -87,7 +88,8 @@ def nn_kernels(card):
 def harness_check(card):
     rows = run(card, "harness_check").frame.query("headline")
     seen = {
-        each["name"]: each["value"] for each in run(card, "harness_check")._of_kind("observation")
+        each["name"]: each["value"]
+        for each in run(card, "harness_check").of_kind(ObservationRecord)
     }
     others = {name: us[0] for name, us in seen["other timers"]["us"].items()}
     honest = rows.query("problem not in ['spin', 'doubling'] and not faulty")

@@ -4,9 +4,9 @@ import numpy as np
 from numba import cuda
 
 import perfkit as pk
-from perfkit.device.views import SIMULATED
-from perfkit.harness.case import Case
-from perfkit.harness.judge import judge
+from perfkit.driver import SIMULATED
+from perfkit.harness.check.case import Case
+from perfkit.harness.check.judge import judge
 
 ROW_PROBLEMS = ("rms_norm", "softmax", "row_sum", "row_max")
 FLAT_PROBLEMS = ("scale", "silu_gate", "gelu_gate")

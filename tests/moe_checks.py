@@ -7,9 +7,9 @@ import pytest
 from gemv_checks import here, there
 
 import perfkit as pk
-from perfkit.harness.case import Case
-from perfkit.harness.judge import judge
-from perfkit.harness.layout import sentinel
+from perfkit.harness.check.case import Case
+from perfkit.harness.check.judge import judge
+from perfkit.harness.check.layout import sentinel
 from perfkit.kernels import moe
 
 RUNGS = [

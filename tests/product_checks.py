@@ -6,8 +6,8 @@ import numpy as np
 from gemv_checks import UNTOUCHED, here, there
 
 import perfkit as pk
-from perfkit.harness.case import Case
-from perfkit.harness.judge import judge
+from perfkit.harness.check.case import Case
+from perfkit.harness.check.judge import judge
 
 GEMM = "gemm_i8_dequant"
 GEMVS = ["gemv_q8", "gemv_q4"]

@@ -9,17 +9,21 @@ from kernel_checks import FLAT_PROBLEMS, RUNGS
 from toys import CARD, on_cpu, row
 
 import perfkit as pk
-from perfkit.device import compiler, driver, service, tensor_roof
-from perfkit.device.base import Card
-from perfkit.device.views import View, blank
-from perfkit.kernels import faults, quant_gemv, rms_norm, silu_gate, softmax, sums, yardsticks
+from perfkit import driver
+from perfkit.device import tensor_roof, utility_kernels
+from perfkit.driver import Card
+from perfkit.driver.views import View, placeholder
+from perfkit.kernels import quant_gemv, rms_norm, silu_gate, softmax
+from perfkit.lang import compiler, numba_internals
+from perfkit.lang.cache import compile_kernels
+from perfkit.selftest import calibration, faults, sums
 
 ARCHS = [90, *(pytest.param(arch, marks=pytest.mark.full) for arch in (80, 120))]
 
 
 def compiled(kernels, arch):
     able = [kernel for kernel in kernels if not kernel.why_not(arch)]
-    compiler.compile_kernels(able, arch)
+    compile_kernels(able, arch)
     return [kernel.artifacts[arch] for kernel in able]
 
 
@@ -45,10 +49,10 @@ def test_other_kernels_compile_in_parallel(arch):
     others = [
         faults.scaled_exp(),
         sums.sum_pieces(False),
-        yardsticks.spinner(),
-        yardsticks.double_again(True),
+        calibration.spinner(),
+        calibration.double_again(True),
     ]
-    kernels = [*service.kernels(arch), *tensor_roof.kernels(arch), *others]
+    kernels = [*utility_kernels.kernels(arch), *tensor_roof.kernels(arch), *others]
     assert [artifact.arch for artifact in compiled(kernels, arch)] == [arch] * len(kernels)
 
 
@@ -97,9 +101,9 @@ def test_quantizer_and_cut_down_kernels_compile(arch):
 
 def test_quick_inlining_changes_no_code(monkeypatch):
     (kernel,) = pk.builtin("softmax")[1]["tuned"].kernels(rows=37, cols=4099)
-    quick = compiler._compile(kernel, 90)
-    monkeypatch.setattr(compiler, "quick_inlining", contextlib.nullcontext)
-    slow = compiler._compile(kernel, 90)
+    quick = compiler.compile_kernel(kernel, 90)
+    monkeypatch.setattr(numba_internals, "linear_time_inlining", contextlib.nullcontext)
+    slow = compiler.compile_kernel(kernel, 90)
     assert len({re.sub(r"_Z\w+|smem_\d+", "", each.ptx) for each in (quick, slow)}) == 1
 
 
@@ -107,7 +111,7 @@ def test_disk_cache_serves_the_same_code_only_and_survives_damage(tmp_path, monk
     monkeypatch.setenv("PERFKIT_CACHE", str(tmp_path))
 
     def fresh(copy):
-        return compiled([service.stream_bytes.__wrapped__(copy, 1)], 90)[0]
+        return compiled([utility_kernels.stream_bytes.__wrapped__(copy, 1)], 90)[0]
 
     first, again, other = fresh(True), fresh(True), fresh(False)
     assert (first.cached, again.cached, other.cached) == (False, True, False)
@@ -132,19 +136,28 @@ def test_rungs_say_why_they_cannot_run():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: softmax.tuned(np.ones((2, 2), "f4"), blank(2, 2)), "host memory"),
-        (lambda: softmax.tuned([1.0], blank(2, 2)), "x is a list"),
-        (lambda: softmax.tuned(blank(2, 2, dtype="f8"), blank(2, 2)), "float32"),
-        (lambda: softmax.tuned(blank(2, 2), blank(2, 3)), r"out must have the shape \(2, 2\)"),
-        (lambda: softmax.tuned(blank(4), blank(4)), "two dimensions"),
-        (lambda: softmax.tuned(View(0, (2, 2), (4, 8), np.dtype("f4")), blank(2, 2)), "contiguous"),
-        (lambda: rms_norm.tuned(blank(2, 4), blank(3), blank(2, 4)), "weight"),
+        (lambda: softmax.tuned(np.ones((2, 2), "f4"), placeholder(2, 2)), "host memory"),
+        (lambda: softmax.tuned([1.0], placeholder(2, 2)), "x is a list"),
+        (lambda: softmax.tuned(placeholder(2, 2, dtype="f8"), placeholder(2, 2)), "float32"),
         (
-            lambda: rms_norm.tuned(blank(2, 4), blank(4), blank(2, 4), "small"),
+            lambda: softmax.tuned(placeholder(2, 2), placeholder(2, 3)),
+            r"out must have the shape \(2, 2\)",
+        ),
+        (lambda: softmax.tuned(placeholder(4), placeholder(4)), "two dimensions"),
+        (
+            lambda: softmax.tuned(View(0, (2, 2), (4, 8), np.dtype("f4")), placeholder(2, 2)),
+            "contiguous",
+        ),
+        (lambda: rms_norm.tuned(placeholder(2, 4), placeholder(3), placeholder(2, 4)), "weight"),
+        (
+            lambda: rms_norm.tuned(placeholder(2, 4), placeholder(4), placeholder(2, 4), "small"),
             "eps must be a number",
         ),
-        (lambda: silu_gate.tuned(blank(4), blank(5), blank(4)), "up must have"),
-        (lambda: silu_gate.tuned(blank(4), blank(4), blank(4), stream="mine"), "stream is a str"),
+        (lambda: silu_gate.tuned(placeholder(4), placeholder(5), placeholder(4)), "up must have"),
+        (
+            lambda: silu_gate.tuned(placeholder(4), placeholder(4), placeholder(4), stream="mine"),
+            "stream is a str",
+        ),
     ],
 )
 def test_bad_arrays_get_a_clear_error(call, words):

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
-from perfkit.device.views import View, blank, view_of
-from perfkit.harness.case import Case
-from perfkit.harness.judge import Fault, judge
+from perfkit.driver.views import View, placeholder, view_of
+from perfkit.harness.check.case import Case
+from perfkit.harness.check.judge import Fault, judge
 from perfkit.kernels import binary, norm, unary
 from perfkit.kernels.parts import strided
 from perfkit.kernels.quant_gemv import load_model, model
@@ -33,13 +33,19 @@ def test_merged_axes_reach_the_same_elements_in_the_same_order(shape, random, ke
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: unary.tuned(blank(4), blank(4), "sigmod"), "Did you mean 'sigmoid'"),
-        (lambda: unary.tuned(blank(4), blank(4), 3), "op must be text"),
-        (lambda: norm.tuned(blank(1, 1, 1, 1, 1), blank(1)), "1 to 4 dimensions"),
-        (lambda: norm.tuned(View(64, (4,), (-4,), F32), blank(4)), "from 0 up"),
-        (lambda: norm.tuned(blank(4), View(0, (4,), (0,), F32)), "must not be broadcast"),
-        (lambda: binary.tuned(blank(2, 4), blank(2), blank(2, 4), "add"), "does not broadcast"),
-        (lambda: binary.tuned(blank(4), blank(2, 4), blank(4), "add"), "does not broadcast"),
+        (lambda: unary.tuned(placeholder(4), placeholder(4), "sigmod"), "Did you mean 'sigmoid'"),
+        (lambda: unary.tuned(placeholder(4), placeholder(4), 3), "op must be text"),
+        (lambda: norm.tuned(placeholder(1, 1, 1, 1, 1), placeholder(1)), "1 to 4 dimensions"),
+        (lambda: norm.tuned(View(64, (4,), (-4,), F32), placeholder(4)), "from 0 up"),
+        (lambda: norm.tuned(placeholder(4), View(0, (4,), (0,), F32)), "must not be broadcast"),
+        (
+            lambda: binary.tuned(placeholder(2, 4), placeholder(2), placeholder(2, 4), "add"),
+            "does not broadcast",
+        ),
+        (
+            lambda: binary.tuned(placeholder(4), placeholder(2, 4), placeholder(4), "add"),
+            "does not broadcast",
+        ),
         (lambda: binary.tuned(SQUARE, SQUARE.flat(0, 4), SQUARE, "sub"), "out overlaps b"),
         (lambda: binary.tuned(SQUARE, SQUARE.flat(4, 4), SQUARE, "sub"), "out overlaps b"),
         (lambda: norm.tuned(SQUARE, View(64, (4, 4), (4, 16), F32)), "out overlaps x"),
@@ -151,7 +157,7 @@ def test_the_report_on_a_file_that_was_never_timed(tmp_path, monkeypatch, tensor
     from toys import ROOT
 
     from perfkit.cli import main
-    from perfkit.runs import recordings
+    from perfkit.project import recordings
 
     if not recordings.find(ROOT, "gguf_model"):
         pytest.skip("gguf_model has no recording to replay")

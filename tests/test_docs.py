@@ -13,8 +13,7 @@ from figures import figures
 from toys import ROOT
 
 import perfkit as pk
-from perfkit import report
-from perfkit.device import driver
+from perfkit import driver, report
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

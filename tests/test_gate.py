@@ -14,7 +14,8 @@ from numpy.lib.stride_tricks import as_strided
 from toys import double, doubling, normal, on_cpu, row
 
 import perfkit as pk
-from perfkit.kernels import softmax, sums
+from perfkit.kernels import softmax
+from perfkit.selftest import sums
 
 
 def reason(fn, *args, **options):

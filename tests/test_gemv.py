@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from toys import on_cpu, row
 
 import perfkit as pk
-from perfkit.device.views import blank
-from perfkit.harness.case import Case
+from perfkit.driver.views import placeholder
+from perfkit.harness.check.case import Case
 from perfkit.kernels import quant_gemv, quantize_q8
 from perfkit.kernels.quant_gemv import formats, problems, tensor, tiles
 
@@ -86,12 +86,14 @@ def test_shapes_that_cannot_be(name, shape, words):
 
 def test_arrays_that_cannot_be():
     variants = pk.builtin("gemv_q4_k")[1]
-    fine = problems.blanks(16, 256, 1, tiles=tiles.packed_shape(formats.FORMATS["q4_k"], 16, 256))
+    fine = problems.example_arguments(
+        16, 256, 1, tiles=tiles.packed_shape(formats.FORMATS["q4_k"], 16, 256)
+    )
     for change, words in [
-        ({"tiles": blank(16, 144, dtype="u1")}, "`prepare` gives"),
-        ({"codes": blank(1, 256)}, "int8"),
-        ({"sums": blank(1, 4)}, "sums must have the shape"),
-        ({"out": blank(2, 16)}, "out must have the shape"),
+        ({"tiles": placeholder(16, 144, dtype="u1")}, "`prepare` gives"),
+        ({"codes": placeholder(1, 256)}, "int8"),
+        ({"sums": placeholder(1, 4)}, "sums must have the shape"),
+        ({"out": placeholder(2, 16)}, "out must have the shape"),
     ]:
         with pytest.raises(pk.Error, match=words):
             variants["tuned"](**fine | change)

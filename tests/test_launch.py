@@ -2,8 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from perfkit.device import launch, service
-from perfkit.device.launch import Launch, bind_copies
+from perfkit.device import utility_kernels
+from perfkit.lang import Launch, launchers
+from perfkit.lang.launchers import bind_copies
 
 
 @pytest.fixture
@@ -12,7 +13,7 @@ def cells(monkeypatch):
     monkeypatch.setattr(
         Launch, "bind_cells", lambda self, rows, _: [(self.grid, row) for row in rows.tolist()]
     )
-    monkeypatch.setattr(launch, "in_turn", list)
+    monkeypatch.setattr(launchers, "in_sequence", list)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ def test_each_copy_gets_the_arguments_of_its_own_plan(cells, address, grid, plan
     def plan(copy):
         asked.append(copy)
         out = SimpleNamespace(address=address(copy))
-        return [service.multiply_add().over(grid(copy), out, -1.5, address(copy))]
+        return [utility_kernels.multiply_add().over(grid(copy), out, -1.5, address(copy))]
 
     bound = bind_copies(plan, 9, 0)
     assert len(asked) == plans

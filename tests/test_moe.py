@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
-from perfkit.device.views import blank
-from perfkit.harness.case import Case
+from perfkit.driver.views import placeholder
+from perfkit.harness.check.case import Case
 from perfkit.kernels.moe import combine, group, layer, routing, tensor
 
 SHAPE = {
@@ -80,15 +80,15 @@ def test_bad_shapes(change, words):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"ids": blank(3, 2, dtype="i8")}, "ids must be int32"),
-        ({"work": blank(16, dtype="u1")}, "work must be at least"),
-        ({"down_scales": blank(5, 64, 1)}, "down_scales must have the shape"),
-        ({"x": blank(192)}, "two dimensions"),
+        ({"ids": placeholder(3, 2, dtype="i8")}, "ids must be int32"),
+        ({"work": placeholder(16, dtype="u1")}, "work must be at least"),
+        ({"down_scales": placeholder(5, 64, 1)}, "down_scales must have the shape"),
+        ({"x": placeholder(192)}, "two dimensions"),
     ],
 )
 def test_bad_arrays(change, words):
     with pytest.raises(pk.UsageError, match=words):
-        layer.tuned(**layer.blanks(**SHAPE) | change)
+        layer.tuned(**layer.example_arguments(**SHAPE) | change)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_bad_arrays(change, words):
 def test_outputs_may_not_overlap_inputs(part, output, other):
     given = {
         k: replace(v, address=(1 + at) << 30)
-        for at, (k, v) in enumerate(part.blanks(experts=8, tokens=3).items())
+        for at, (k, v) in enumerate(part.example_arguments(experts=8, tokens=3).items())
     }
     assert part.variants[0].fn.launches(**given)
     given[output] = replace(given[output], address=given[other].address + 16)
@@ -106,7 +106,9 @@ def test_outputs_may_not_overlap_inputs(part, output, other):
 
 
 def test_counting_is_one_launch_where_the_routes_allow():
-    assert [len(group.counting.launches(**group.blanks(8, n))) for n in (1, 512, 513)] == [1, 1, 3]
+    assert [
+        len(group.counting.launches(**group.example_arguments(8, n))) for n in (1, 512, 513)
+    ] == [1, 1, 3]
 
 
 @given(st.integers(1, 100_000), st.integers(1, 1024), st.integers(1, 200), st.integers(1, 200))

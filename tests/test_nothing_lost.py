@@ -14,6 +14,7 @@ from toys import add, double, doubling, on_cpu, python, row
 import perfkit as pk
 from perfkit import catalog
 from perfkit.harness import isolation
+from perfkit.spec.options import Options
 
 SHAPES = [{"n": 10}, {"n": 20}, {"n": 30}]
 
@@ -146,5 +147,7 @@ def test_isolation_sends_a_variant_as_it_was_before_it_ran():
 
 @pytest.mark.parametrize("name", catalog.names())
 def test_built_in_variants_can_be_sent_to_a_child(name):
-    problem, variants = pickle.loads(isolation.pack(pk.builtin(name), name))
-    assert problem.name == name and list(variants) == list(pk.builtin(name)[1])
+    problem, variants = pk.builtin(name)
+    for variant in variants.values():
+        sent = pickle.loads(isolation.pack(problem, variant, Options()))
+        assert (sent[0].name, sent[1].name) == (name, variant.name)

@@ -4,10 +4,10 @@ from product_checks import GEMM
 from toys import CARD
 
 import perfkit as pk
-from perfkit.device.base import Card
-from perfkit.device.views import blank
-from perfkit.harness.case import Case
-from perfkit.harness.judge import Fault, judge
+from perfkit.driver import Card
+from perfkit.driver.views import placeholder
+from perfkit.harness.check.case import Case
+from perfkit.harness.check.judge import Fault, judge
 from perfkit.kernels import gemm_i8_dequant
 from perfkit.kernels.gemm_i8_dequant import hopper
 
@@ -60,14 +60,20 @@ def test_bad_shapes(name, shape, words):
 
 
 def test_bad_arrays():
-    a, long = blank(2, 16, dtype="i1"), blank(2, 2**17, dtype="i1")
+    a, long = placeholder(2, 16, dtype="i1"), placeholder(2, 2**17, dtype="i1")
     tuned = pk.builtin("gemv_q4")[1]["tuned"]
     calls = {
-        "overflow int32": lambda: gemm_i8_dequant.tuned(long, long, 1.0, blank(2, 2)),
-        r"b must have the shape \(16, 2\)": lambda: gemm_i8_dequant.plain(a, a, 1.0, blank(2, 2)),
-        "a must be int8": lambda: gemm_i8_dequant.tuned(blank(2, 16), a, 1.0, blank(2, 2)),
-        "column_scales must": lambda: gemm_i8_dequant.tuned(a, a, 1.0, blank(2, 2), blank(3)),
-        "tiles must be what": lambda: tuned(a, blank(64), blank(2)),
+        "overflow int32": lambda: gemm_i8_dequant.tuned(long, long, 1.0, placeholder(2, 2)),
+        r"b must have the shape \(16, 2\)": lambda: gemm_i8_dequant.plain(
+            a, a, 1.0, placeholder(2, 2)
+        ),
+        "a must be int8": lambda: gemm_i8_dequant.tuned(
+            placeholder(2, 16), a, 1.0, placeholder(2, 2)
+        ),
+        "column_scales must": lambda: gemm_i8_dequant.tuned(
+            a, a, 1.0, placeholder(2, 2), placeholder(3)
+        ),
+        "tiles must be what": lambda: tuned(a, placeholder(64), placeholder(2)),
         "zeros must be a NumPy": lambda: tuned.prepare(np.ones((2, 32), "i1"), np.ones((2, 1)), 0),
     }
     for words, call in calls.items():

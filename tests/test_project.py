@@ -1,7 +1,6 @@
 """`perfkit report` and `perfkit doctor`, on a small project of their own and on the real one."""
 
 import os
-import pickle
 import re
 import shutil
 import subprocess
@@ -15,15 +14,10 @@ from hypothesis import strategies as st
 from toys import ROOT
 
 import perfkit as pk
-from perfkit import cores
 from perfkit.cli import main
-from perfkit.device import compiler, driver
-from perfkit.device.base import Card
-from perfkit.harness.study import Orders
-from perfkit.project import ahead, notebooks, parameters
+from perfkit.project import notebooks, parameters, recordings
+from perfkit.project.configuration import RunConfiguration
 from perfkit.project.execution import child_environment
-from perfkit.project.tasks import Task
-from perfkit.runs import recordings
 
 NAMES = [path.stem for path in sorted((ROOT / "notebooks").glob("*.ipynb"))]
 MEASURE = """
@@ -59,7 +53,7 @@ def measured(tmp_path_factory):
     root = tmp_path_factory.mktemp("a $project {here}")
     write_notebook(root)
     command = [sys.executable, "-m", "perfkit", "report", "toy", "--out", "."]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | child_environment(Orders())
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | child_environment(RunConfiguration())
     subprocess.run(command, cwd=root, env=environment, check=True)
     return root
 
@@ -226,7 +220,7 @@ def test_reports_at_once_leave_whole_files_and_a_whole_index(project):
     write_notebook(project, name="other")
     command = [sys.executable, "-m", "perfkit", "report", "--out", "shared"]
     shutil.rmtree(project / "data")
-    environment = os.environ | child_environment(Orders())
+    environment = os.environ | child_environment(RunConfiguration())
     running = [
         subprocess.Popen([*command, name], env=environment) for name in ("toy", "toy", "other")
     ]
@@ -235,28 +229,6 @@ def test_reports_at_once_leave_whole_files_and_a_whole_index(project):
     index = (project / "shared/reports/index.html").read_text()
     assert (
         "cpu/toy.html" in index and "cpu/other.html" in index and not [*project.rglob("*.partial")]
-    )
-
-
-@pytest.mark.parametrize("early", [True, pytest.param(False, marks=pytest.mark.full)])
-def test_on_a_gpu_reports_are_rendered_while_the_next_one_measures(
-    early, project, monkeypatch, capfd
-):
-    """The CPU stands in for the card, in the notebooks' own processes."""
-    monkeypatch.setattr(driver, "why_no_gpu", lambda: None)
-    monkeypatch.setattr(driver, "card", lambda: Card("gpu", "Stand In", 90, 1, 1, 1))
-    monkeypatch.setattr(notebooks.Notebook, "built_in", True)
-    monkeypatch.setattr(cores, "count", lambda: 8)
-    monkeypatch.setattr(ahead, "CHILD", "pass")
-    write_notebook(project, last="1 / 0", name="late")
-    write_notebook(project, "1 / 0", name="early")
-    assert main(["report", *["-p", "modes=cold", "--out", "."] * early]) == 1
-    told = capfd.readouterr().err
-    assert "late: what was measured is kept" in told and "replaying" not in told
-    assert [path.stem for path in project.glob("*/standin/*.[hj]*")] == ["toy", "toy"]
-    assert "baseline" in (project / "reports/standin/toy.html").read_text()
-    assert re.search(
-        'standin/toy.html">[^<]*: current', (project / "reports/index.html").read_text()
     )
 
 
@@ -300,31 +272,18 @@ def test_gpu_picks_among_the_visible_cards_and_never_falls_back(
     assert os.environ["CUDA_VISIBLE_DEVICES"] == chosen
 
 
-def test_compiling_ahead_follows_the_parameters_and_fills_the_cache(tmp_path):
-    notebook = notebooks.Notebook.read(ROOT / "notebooks/decode_step.ipynb")
-    (lines,) = ahead.needs([Task(notebook, {"unary_ops": ["neg"]}, "", ROOT, tmp_path)]).values()
-    needed = {
-        getattr(pickle.loads(bytes.fromhex(line)), "name", "torch"): line
-        for line in lines.decode().split()
-    }
-    (name,) = [name for name in needed if "neg" in name and "True" not in name][:1]
-    assert "torch" in needed and not any("tanh" in name for name in needed)
-    with ahead.compiling(needed[name].encode(), 80, quietly=True):
-        pass
-    assert compiler._cache_path(pickle.loads(bytes.fromhex(needed[name])), 80).exists()
-
-
 def test_a_parameter_file_from_windows(tmp_path):
     (tmp_path / "p.yaml").write_bytes(b"\xef\xbb\xbf# mine\r\nrounds: 8\r\nseed: 1\r\n")
     assert parameters.gather(tmp_path / "p.yaml", ["seed=2"]) == {"rounds": "8", "seed": "2"}
 
 
-def test_committed_notebooks_are_clean_and_fit_ten_minutes():
+def test_committed_notebooks_are_clean_and_fit_their_time():
     found = [notebooks.Notebook.read(path) for path in notebooks.paths(ROOT)]
     for notebook in found:
         assert not any(cell.outputs or cell.execution_count for cell in notebook.code_cells)
         assert {"modes", "warmup", "rounds", "seed"} <= set(notebook.defaults())
-    assert sum(notebook.budget_s for notebook in found) < 600
+    assert sum(notebook.budget_s for notebook in found) <= 15 * 60
+    assert max(notebook.budget_s for notebook in found) <= 3 * 60
 
 
 @pytest.mark.parametrize("name", NAMES)

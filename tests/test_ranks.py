@@ -5,9 +5,11 @@ import pytest
 from toys import made_up, on_cpu
 
 import perfkit as pk
-from perfkit.harness.replay import replay
+from perfkit.harness.sweep import Sweep
 from perfkit.kernels import all_reduce
 from perfkit.kernels.all_reduce import protocols
+from perfkit.project.replay import replay
+from perfkit.spec.options import Options
 
 
 def right(x0, x1, errors0, errors1):
@@ -46,7 +48,7 @@ def test_values_survive_two_graphs_of_joins():
 def test_everything_says_when_ranks_share_a_card(cards):
     more = {"ranks": 2, "cards": cards}
     run = pk.Run(
-        r | more if r["record"] == "sweep" else r for r in made_up({1: {"a": 9, "b": 3}})._records
+        r | more if r["record"] == "sweep" else r for r in made_up({1: {"a": 9, "b": 3}}).records
     )
     texts = [
         getattr(run.section, part)().text
@@ -66,11 +68,11 @@ def test_everything_says_when_ranks_share_a_card(cards):
         for plot in ("speedup", "throughput", "roofline", "noise", "modes")
     ]
     assert {"emulat" in text for text in [*texts, str(run.versus("b", "a"))]} == {cards == 1}
-    (declared,) = run._of_kind("sweep")
-    assert [bool(replay(run, declared | {"cards": n})[1]) for n in (1, 2)] == [
-        cards != 1,
-        cards != 2,
-    ]
+    problem = pk.Problem("p", lambda rng, n: {}, lambda: 0, ranks=2)
+    for devices in ([0, 0], [0, 1]):
+        sweep = Sweep.checked(problem, {"a": right}, [{"n": 1}], Options.checked(devices=devices))
+        lacks = any("lacks" in finding.text for finding in replay(run, sweep)[1])
+        assert lacks == (len(set(devices)) != cards)
 
 
 def test_both_ranks_blocks_fit_the_smallest_card_together():

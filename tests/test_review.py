@@ -19,9 +19,9 @@ from toys import CARD, ROOT, made_up
 
 import perfkit as pk
 from perfkit.cli import main
-from perfkit.report.changes import Changes
-from perfkit.runs import reading
-from perfkit.runs.changes import Pair
+from perfkit.report.diff import Diff
+from perfkit.runs import reader
+from perfkit.runs.diff import Pair
 
 OLD = {1: {"base": 20, "up": 10, "down": 10, "drifts": 10, "gone": 5, "breaks": 5, "mended": "x"}}
 NEW = {1: {"base": 20, "up": 12, "down": 8, "drifts": 10.5, "fresh": 5, "breaks": "y", "mended": 5}}
@@ -42,7 +42,7 @@ def cli(tmp_path, monkeypatch, capsys):
 
 
 def changed(run, **start):
-    return pk.Run([run._records[0] | start, *run._records[1:]])
+    return pk.Run([run.records[0] | start, *run.records[1:]])
 
 
 def kinds(out):
@@ -92,7 +92,7 @@ def test_each_kind_of_row_has_its_drift(role, series, old, fine, too_slow):
     before, *afters = (
         made_up({1: {"a": {series: us}}}, roles={"a": role}) for us in (old, fine, too_slow)
     )
-    assert [Changes([Pair("", before, after)]).alarming for after in afters] == [False, True]
+    assert [Diff([Pair("", before, after)]).alarming for after in afters] == [False, True]
 
 
 def test_the_host_s_drift_hides_nothing_in_the_plot_or_the_mean():
@@ -105,7 +105,7 @@ def test_the_host_s_drift_hides_nothing_in_the_plot_or_the_mean():
         )
         for host, cold in ((10, 10), (15, 12))
     )
-    changes = Changes([Pair("", old, new)])
+    changes = Diff([Pair("", old, new)])
     assert "1.19" in changes.answer().text
     assert all("cold" in label.get_text() for label in changes.plot().axes[0].get_yticklabels())
 
@@ -196,7 +196,7 @@ def test_markdown_fits_a_comment(cli):
 
 
 START = '{"record": "run_start", "format": 1}\n'
-WIDE = made_up({1: {"a": 1}})._records[6]
+WIDE = made_up({1: {"a": 1}}).records[6]
 
 
 @pytest.mark.parametrize(
@@ -216,8 +216,8 @@ WIDE = made_up({1: {"a": 1}})._records[6]
     ids=range(7),
 )
 def test_a_bad_file_gets_one_line_and_exit_2(cli, tmp_path, monkeypatch, content, words):
-    monkeypatch.setattr(reading, "LONGEST_LINE", 1 << 20)
-    monkeypatch.setattr(reading, "MOST_BYTES", 4 << 20)
+    monkeypatch.setattr(reader, "LONGEST_LINE", 1 << 20)
+    monkeypatch.setattr(reader, "MOST_BYTES", 4 << 20)
     (tmp_path / "bad").write_text(content)
     for command in (["show", "bad"], ["diff", "good", "bad"]):
         code, out, err = cli(*command, good=OLD)

@@ -104,14 +104,16 @@ def test_no_gpu_and_no_recording(project):
 
 
 def test_replay_tells_sweeps_and_observations_of_one_name_apart(project, capsys):
-    def story(study, values):
+    _values = [2, 1]
+
+    def story(study):
         tries = [study.compare(doubling, {"v": fn}, SHAPES[:1]) for fn in (lambda x: x, add)]
-        seen = [study.observe("next", values.pop) for _ in range(2)]
+        seen = [study.observe("next", lambda: _values.pop()) for _ in range(2)]
         return [row(run).status for run in tries], seen
 
     live = pk.Study("toy", fallback="cpu")
-    assert story(live, [2, 1]) == (["failed", "ok"], [1, 2])
+    assert story(live) == (["failed", "ok"], [1, 2])
     assert "failed its gate" in live.finish().markdown()
     live.finish().save(project / "data/cpu/toy.jsonl")
-    assert story(pk.Study("toy"), []) == (["failed", "ok"], [1, 2])
+    assert story(pk.Study("toy")) == (["failed", "ok"], [1, 2])
     assert "changed" not in capsys.readouterr().err

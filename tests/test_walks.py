@@ -5,10 +5,10 @@ import pytest
 from walk_checks import PROBLEM, VARIANTS, philox, walked
 
 import perfkit as pk
-from perfkit.device.compiler import compile_kernels
-from perfkit.harness.case import Case
-from perfkit.harness.judge import Fault, judge
+from perfkit.harness.check.case import Case
+from perfkit.harness.check.judge import Fault, judge
 from perfkit.kernels.walk_on_spheres import faults, laplace
+from perfkit.lang.cache import compile_kernels
 
 
 def case_of(walks=200_000, epsilon=1e-3, cap=128):
@@ -41,7 +41,7 @@ def test_faults_fail_and_keep_their_figures(fault, words, claimed_steps):
     got = walked(case, 0.9)["estimates"] if fault == "biased" else estimates[fault]
     with pytest.raises(Fault, match=words) as raised:
         judge(case, {"estimates": got, "steps": np.full(len(x), claimed_steps, "i4")}, None)
-    assert fault == "biased" or abs(raised.value.figures["observed"]["mean_error"]) < 0.02
+    assert fault == "biased" or abs(raised.value.metrics["observed"]["mean_error"]) < 0.02
 
 
 @pytest.mark.parametrize(("claimed_steps", "words"), [(0, "took no step"), (64, "met the cap")])

@@ -4,7 +4,7 @@ import numpy as np
 from gemv_checks import here, there
 
 import perfkit as pk
-from perfkit.harness.case import Case
+from perfkit.harness.check.case import Case
 
 PROBLEM, VARIANTS = pk.builtin("walk_on_spheres")
 RUNGS = [name for name, variant in VARIANTS.items() if variant.role == "kernel"]

@@ -1,51 +1,24 @@
-"""What the harness needs of a device. The GPU and the CPU both give it."""
+"""What the harness needs of a device. The GPU and the CPU both provide it."""
 
-import ctypes
-import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
-from perfkit.device.views import View
+from perfkit.driver import Card, Memory, Work, host_bytes
+from perfkit.driver.graphs import Graph
+from perfkit.driver.views import View
+from perfkit.spec.terms import Conditions, Library
 
-# A target address, a source address, and a count of bytes.
+__all__ = ["Card", "Device", "GpuClocks", "Job", "Jobs", "Memory", "Roof", "Work", "host_bytes"]
+
+# A job is one copy or comparison: a target address, a source address, and a count of bytes.
 Job = tuple[int, int, int]
 Jobs = Sequence[Job] | np.ndarray
-Work = Callable[[], Any]
-
-
-@dataclass(frozen=True)
-class Card:
-    """`arch` is 90 for sm_90, and 0 for a CPU. `cache_bytes` is the last level's size."""
-
-    kind: str
-    name: str
-    arch: int
-    processors: int
-    cache_bytes: int
-    memory_bytes: int
-    driver: str = ""
-
-    @property
-    def short_name(self) -> str:
-        """The folder of its recordings: `h200`, `h100`, `rtx4090`."""
-        if self.kind == "cpu":
-            return "cpu"
-        words = re.findall(r"[a-z0-9]+", self.name.lower())
-        noise = r"nvidia|geforce|tesla|quadro|generation|edition|gpu|\d+gb|hbm\w*|sxm\d*"
-        return "".join(word for word in words if not re.fullmatch(noise, word)) or "gpu"
-
-
-@dataclass(eq=False)
-class Memory:
-    address: int
-    nbytes: int
-    owner: Any = None
 
 
 @dataclass(frozen=True)
@@ -57,24 +30,47 @@ class Roof:
     us: list[float]
 
 
-def host_bytes(address: int, nbytes: int) -> np.ndarray:
-    """Host memory as an array, without a copy."""
-    if nbytes == 0:
-        return np.empty(0, np.uint8)
-    return np.frombuffer(memoryview((ctypes.c_uint8 * nbytes).from_address(address)), np.uint8)
+class GpuClocks(Protocol):
+    """The ways to time work by the GPU's own clock. Times are in microseconds."""
+
+    def capture(self, work: Work, library: Library = "numba") -> Graph:
+        """Captures what `work` queues on the timed stream."""
+
+    def l2_flush(self) -> Work:
+        """Returns work that empties L2."""
+
+    def pause(self) -> None:
+        """Keeps the card busy, touching no memory, while the host queues what is to be timed."""
+
+    def time_events(self, work: Work) -> float:
+        """Times `work` between two events. The card must be busy while this is queued."""
+
+    def time_held(self, before: Work, work: Work, timeout_s: float, delay_s: float = 0) -> float:
+        """Queues `before` and then `work` behind a blocking kernel, and times `work`.
+
+        Nothing starts until all is queued and `delay_s` has passed. It raises TimeoutError if the
+        queueing takes over `timeout_s`, as it must if `work` waits for the card.
+        """
+
+    def waits_for_card(self, work: Work, timeout_s: float) -> bool:
+        """Whether `work` waits for the card before it returns, on whichever stream."""
 
 
 class Device(ABC):
+    """Memory, streams and clocks. Work is queued on one stream, called the timed stream."""
+
     card: Card
-    # Whether every rank's kernels can reach every other's memory.
+    # This says whether every rank's kernels can reach every other rank's memory.
     peer_access = True
+    # The CPU has only the host's clock.
+    clocks: GpuClocks | None = None
 
     @abstractmethod
     def free_bytes(self) -> int: ...
 
     @abstractmethod
     def allocate(self, nbytes: int, rank: int = 0) -> Memory:
-        """Memory on that rank's card, aligned to 256 bytes, which lives as long as the result."""
+        """Allocates memory on that rank's card, aligned to 256 bytes."""
 
     @abstractmethod
     def upload(self, data: np.ndarray) -> Memory: ...
@@ -91,20 +87,16 @@ class Device(ABC):
         """For each job, the first offset where target and source differ, or -1."""
 
     @abstractmethod
-    def why_not(self, library: str) -> str | None:
-        """Why this library's arrays cannot be had here, if so."""
+    def why_not(self, library: Library) -> str | None:
+        """Why this library cannot be used here, or None if it can."""
 
     @abstractmethod
-    def wrap(self, view: View, library: str) -> Any:
+    def wrap(self, view: View, library: Library) -> object:
         """The library's own kind of array over the same memory."""
 
     @abstractmethod
-    def streams(self, count: int, library: str) -> list[Any]:
-        """A stream for each rank, in the library's type. The first is the one that is timed."""
-
-    @abstractmethod
-    def using(self, library: str) -> AbstractContextManager[Any]:
-        """Makes the timed stream the library's current one."""
+    def streams(self, count: int, library: Library) -> list[object]:
+        """A stream for each rank, in the library's type. The first is the timed stream."""
 
     @abstractmethod
     def synchronize(self) -> None:
@@ -113,21 +105,28 @@ class Device(ABC):
     @abstractmethod
     def roofs(self) -> list[Roof]: ...
 
-    def active(self) -> AbstractContextManager[Any]:
-        """Sends this thread's launches and allocations here."""
+    def using(self, library: Library) -> AbstractContextManager[object]:
+        """Makes the timed stream the library's current one."""
         return nullcontext()
 
-    @contextmanager
-    def forked(self, ranks: int) -> Iterator[None]:
-        """The ranks' streams start after the timed stream's work, and it waits for their end."""
-        yield
+    def active(self) -> AbstractContextManager[object]:
+        """Sends this thread's launches and allocations to this device."""
+        return nullcontext()
 
-    def conditions(self) -> dict[str, Any]:
+    def forked(self, ranks: int) -> AbstractContextManager[object]:
+        """Starts the ranks' streams after the timed stream's work, and joins them at the end."""
+        return nullcontext()
+
+    def profiled(self) -> AbstractContextManager[object]:
+        """Marks the range that `ncu --profile-from-start off` looks at."""
+        return nullcontext()
+
+    def conditions(self) -> Conditions:
         """What may be disturbing measurements at this moment."""
         return {}
 
     def release(self) -> None:  # noqa: B027
-        """Gives back what only a running sweep needs."""
+        """Frees the memory that only a running sweep needs."""
 
     def time_host(self, work: Work) -> float:
         """Microseconds on the host's clock, from an idle device until it is idle again."""

@@ -1,21 +1,21 @@
 """The CPU as a device: NumPy arrays, ordinary functions and the host's clock."""
 
-import contextlib
 import functools
 import os
 import platform
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from perfkit.device.base import Card, Device, Jobs, Memory, Roof, Work, host_bytes
-from perfkit.device.libraries import why_not_importable
-from perfkit.device.views import BFLOAT16, View
+from perfkit.device.base import Device, Jobs, Roof
+from perfkit.driver import Card, Memory, Work, host_bytes
+from perfkit.driver.views import View
+from perfkit.dtypes import BFLOAT16
+from perfkit.errors import why_not_importable
+from perfkit.spec.terms import Library
 
 ALIGNMENT = 256
 SAMPLES = 5
@@ -44,6 +44,8 @@ def _host_bytes() -> int:
 
 
 class Cpu(Device):
+    """It has no streams: all work is done when its call returns."""
+
     def __init__(self) -> None:
         model = re.search(r"model name\s*: (.+)", _system_file("/proc/cpuinfo"))
         sizes = map(_system_file, Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
@@ -85,12 +87,12 @@ class Cpu(Device):
 
         return [first(*job) for job in np.asarray(jobs).tolist()]
 
-    def why_not(self, library: str) -> str | None:
+    def why_not(self, library: Library) -> str | None:
         if library == "cupy":
             return "CuPy needs a GPU"
         return why_not_importable("torch") if library == "torch" else None
 
-    def wrap(self, view: View, library: str) -> Any:
+    def wrap(self, view: View, library: Library) -> object:
         store = view.owner.owner
         offset = view.address - store.ctypes.data
         array: np.ndarray = np.ndarray(view.shape, view.dtype, store, offset, view.strides)
@@ -102,26 +104,23 @@ class Cpu(Device):
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
-    def streams(self, count: int, library: str) -> list[Any]:
+    def streams(self, count: int, library: Library) -> list[object]:
         return [None] * count
-
-    def using(self, library: str) -> AbstractContextManager[Any]:
-        return contextlib.nullcontext()
 
     def synchronize(self) -> None:
         pass
 
     def roofs(self) -> list[Roof]:
-        """On all cores. NumPy's loops and BLAS release the interpreter's lock, so threads do."""
+        """Uses all cores, through threads, since NumPy's loops and BLAS release the GIL."""
         cores = self.card.processors
         nbytes = min(max(2 * self.card.cache_bytes, 128 * MIB), 512 * MIB, self.free_bytes() // 4)
         parts = np.ones((cores, 2, nbytes // (8 * cores)), np.int32)
-        # The same row many times over, so that one call reads from the core's own cache for long.
+        # This repeats one row, so that a single call reads from the core's own cache for long.
         near = np.broadcast_to(np.ones(MIB // 32, np.int32), (512, MIB // 32))
         matrix = np.ones((1024, 1024), np.float32)
         with ThreadPoolExecutor(cores) as pool:
 
-            def on_all(task: Callable[[np.ndarray], Any]) -> Work:
+            def on_all(task: Callable[[np.ndarray], object]) -> Work:
                 return lambda: list(pool.map(task, parts))
 
             works: dict[str, tuple[int, Work]] = {

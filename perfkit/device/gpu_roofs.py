@@ -3,53 +3,56 @@
 import statistics
 from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING
 
-from perfkit.device import service, tensor_roof
-from perfkit.device.base import Roof, Work
-from perfkit.device.kernel import Launch
-
-if TYPE_CHECKING:
-    from perfkit.device.gpu import Gpu
+from perfkit.device import tensor_roof, utility_kernels
+from perfkit.device.base import Device, GpuClocks, Roof
+from perfkit.device.utility_kernels import FMAS_PER_STEP, THREADS, VECTORS
+from perfkit.driver import Work
+from perfkit.lang import Launch
 
 SAMPLES = 9
-LAUNCHES = 64
-# Large enough that neither L2 nor a launch's ramp shows in the rate.
+WARMUP_SAMPLES = 2
+EMPTY_LAUNCHES = 64
+# This is large enough that neither L2 nor a launch's ramp shows in the rate.
 DRAM_BYTES = 2 << 30
 FMA_STEPS = 512
+BLOCKS_PER_SM = 8
 
 
-def measure(gpu: "Gpu") -> list[Roof]:
-    memory = gpu.scrambled(min(DRAM_BYTES, gpu.free_bytes() // 4))
-    # A quarter of L2: some cards keep a line in each of two partitions.
-    cached = gpu.card.cache_bytes // 4
-    resident = gpu.card.processors * 8
-    fmas = resident * service.THREADS * FMA_STEPS * service.FMAS_PER_STEP
-    arithmetic = service.multiply_add().over(resident, memory, 0.999, FMA_STEPS)
+def measure(device: Device, clocks: GpuClocks, stream: int) -> list[Roof]:
+    card = device.card
+    size = min(DRAM_BYTES, device.free_bytes() // 4)
+    memory = utility_kernels.allocate_varied(device, size, stream)
+    # Only a quarter of L2 is used, because some cards keep a line in each of two partitions.
+    cached = card.cache_bytes // 4
+    wave = card.processors * BLOCKS_PER_SM
+    fmas = wave * THREADS * FMA_STEPS * FMAS_PER_STEP
 
     def streaming(copy: bool, nbytes: int) -> Iterator[tuple[int, Launch]]:
+        """Launches that pass over the first `nbytes` again and again, with the bytes they move."""
         passes = max(min(memory.nbytes // nbytes, 1024), 1)
-        for runs in (1, service.RUNS):
-            tile = runs * service.THREADS * 16 * (1 + copy)
-            tiles = nbytes // tile
-            target = memory.address + (tiles * tile // 2 if copy else 0)
-            kernel = service.stream_bytes(copy, runs)
-            yield tiles * tile * passes, kernel.over((tiles, passes), target, memory.address)
+        for vectors in (1, VECTORS):
+            tile_traffic = vectors * THREADS * (32 if copy else 16)
+            tiles = nbytes // tile_traffic
+            target = memory.address + (tiles * tile_traffic // 2 if copy else 0)
+            kernel = utility_kernels.stream_bytes(copy, vectors)
+            launch = kernel.over((tiles, passes), target, memory.address)
+            yield tiles * tile_traffic * passes, launch
 
     candidates = {
         "dram_read": [*streaming(False, memory.nbytes)],
         "dram_copy": [*streaming(True, memory.nbytes)],
         "l2": [*streaming(False, cached), *streaming(True, cached)],
-        "fp32": [(2 * fmas, arithmetic)],
+        "fp32": [(2 * fmas, utility_kernels.multiply_add().over(wave, memory, 0.999, FMA_STEPS))],
     }
     for unit in tensor_roof.UNITS:
-        if loops := tensor_roof.launches(gpu.card, memory, unit):
+        if loops := tensor_roof.launches(card, memory, unit):
             candidates[unit] = loops
     roofs = []
     for name, launches in candidates.items():
-        tried = [Roof(name, n, _in_graph(gpu, each.bind(gpu.stream), 2)) for n, each in launches]
+        tried = [Roof(name, n, _in_graph(clocks, each.bind(stream), 2)) for n, each in launches]
         roofs.append(max(tried, key=lambda roof: roof.work / statistics.median(roof.us)))
-    return roofs + list(_empty_launches(gpu))
+    return roofs + list(_empty_launches(device, clocks, stream))
 
 
 def _repeated(work: Work, count: int) -> Work:
@@ -60,21 +63,24 @@ def _repeated(work: Work, count: int) -> Work:
     return repeat
 
 
-def _in_graph(gpu: "Gpu", work: Work, count: int) -> list[float]:
+def _in_graph(clocks: GpuClocks, work: Work, count: int) -> list[float]:
     samples = []
-    with closing(gpu.capture(_repeated(work, count))) as graph:
-        for _ in range(SAMPLES + 2):
+    with closing(clocks.capture(_repeated(work, count))) as graph:
+        for _ in range(WARMUP_SAMPLES + SAMPLES):
             graph()
-            gpu.pause()
-            samples.append(gpu.time_events(graph) / count)
-    return samples[2:]
+            clocks.pause()
+            samples.append(clocks.time_events(graph) / count)
+    return samples[WARMUP_SAMPLES:]
 
 
-def _empty_launches(gpu: "Gpu") -> Iterator[Roof]:
-    go = service.empty(False).over(1).bind(gpu.stream)
-    yield Roof("launch_graph", 0, _in_graph(gpu, go, LAUNCHES))
-    if not (overlapped := service.empty(True)).why_not(gpu.card.arch):
-        yield Roof("launch_pdl", 0, _in_graph(gpu, overlapped.over(1).bind(gpu.stream), LAUNCHES))
-    batch = _repeated(go, LAUNCHES)
-    yield Roof("launch_batched", 0, [gpu.time_host(batch) / LAUNCHES for _ in range(SAMPLES)])
-    yield Roof("launch_solo", 0, [gpu.time_host(go) for _ in range(4 * SAMPLES)])
+def _empty_launches(device: Device, clocks: GpuClocks, stream: int) -> Iterator[Roof]:
+    plain = utility_kernels.empty(False).over(1).bind(stream)
+    yield Roof("launch_graph", 0, _in_graph(clocks, plain, EMPTY_LAUNCHES))
+    with_pdl = utility_kernels.empty(True)
+    if not with_pdl.why_not(device.card.arch):
+        overlapped = with_pdl.over(1).bind(stream)
+        yield Roof("launch_pdl", 0, _in_graph(clocks, overlapped, EMPTY_LAUNCHES))
+    batch = _repeated(plain, EMPTY_LAUNCHES)
+    times = [device.time_host(batch) / EMPTY_LAUNCHES for _ in range(SAMPLES)]
+    yield Roof("launch_batched", 0, times)
+    yield Roof("launch_solo", 0, [device.time_host(plain) for _ in range(4 * SAMPLES)])

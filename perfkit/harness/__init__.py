@@ -1,1 +1,1 @@
-"""Problems, variants, the gate, timing, and the sweep that joins them."""
+"""Measuring: the gate in `check/`, the rounds in `timing/`, and the sweep that joins the two."""

@@ -5,26 +5,26 @@ import threading
 import uuid
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 
-from perfkit.device.compiler import cache_folder
-from perfkit.errors import DeviceError, Error, RunFileError, UnsupportedError
-from perfkit.harness.binding import Binding
-from perfkit.harness.calls import require
-from perfkit.harness.case import Case
-from perfkit.harness.gate import LOADED, Once
-from perfkit.harness.judge import Fault
-from perfkit.harness.options import ROUNDS, TIMEOUT_S, WARMUP_S, Options
-from perfkit.harness.preflight import preflight, why_skipped
-from perfkit.harness.problem import Problem
+from perfkit.errors import DeviceError, Error, RunFileError, UnsupportedError, require
+from perfkit.files import cache_folder
+from perfkit.harness.check.binding import Binding, SingleLaunch
+from perfkit.harness.check.case import Case
+from perfkit.harness.check.judge import Fault
+from perfkit.harness.check.staging import LOADED, Buffers, DeviceInputs
+from perfkit.harness.check.verifier import Verifier
+from perfkit.harness.devices import find_device, why_skipped
+from perfkit.harness.preflight import preflight
 from perfkit.harness.recorder import Recorder
-from perfkit.harness.staging import Buffers, Staged
-from perfkit.harness.sweep import Sweep, find_device
+from perfkit.harness.sweep import Sweep
+from perfkit.report.run import Run
 from perfkit.runs.journal import Journal, as_path
-from perfkit.runs.run import Run
+from perfkit.spec.options import ROUNDS, TIMEOUT_S, WARMUP_S, Options
+from perfkit.spec.problem import Problem
+from perfkit.spec.terms import DeviceKind, Mode
+from perfkit.spec.variant import Variants
 
 # Two sweeps at once would disturb each other's times, and they share one stream.
 ONE_AT_A_TIME = threading.RLock()
@@ -32,14 +32,14 @@ ONE_AT_A_TIME = threading.RLock()
 
 def compare(
     problem: Problem,
-    variants: Any,
-    shapes: Iterable[Mapping[str, Any]] | None = None,
+    variants: Variants,
+    shapes: Iterable[Mapping[str, object]] | None = None,
     *,
-    modes: str | Iterable[str] | None = None,
+    modes: Mode | Iterable[Mode] | None = None,
     warmup: float = WARMUP_S,
     rounds: int = ROUNDS,
     seed: int = 0,
-    device: str = "gpu",
+    device: DeviceKind = "gpu",
     devices: Iterable[int] | None = None,
     isolate: bool = False,
     timeout: float = TIMEOUT_S,
@@ -56,14 +56,27 @@ def compare(
     isolate: tries each variant first in a child process, for at most `timeout` seconds.
     save: a run file, which is replaced only when the run is complete.
     """
-    options = Options(device, modes, warmup, rounds, seed, isolate, timeout, progress, devices)
+    options = Options.checked(
+        device=device,
+        modes=modes,
+        warmup=warmup,
+        rounds=rounds,
+        seed=seed,
+        isolate=isolate,
+        timeout=timeout,
+        progress=progress,
+        devices=devices,
+    )
     sweep = Sweep.checked(problem, variants, shapes, options)
     with ONE_AT_A_TIME:
         found = find_device(device, options.devices)
         journal = open_journal(save)
         recorder = Recorder(None if isinstance(found, str) else found, {}, journal)
         try:
-            sweep.measure(found, recorder)
+            if isinstance(found, str):
+                sweep.skip(found, recorder)
+            else:
+                sweep.measure(found, recorder)
         except DeviceError as error:
             journal.abandon()
             warnings.warn(f"The run is incomplete: {error}.", stacklevel=2)
@@ -103,31 +116,38 @@ def close_journal(recorder: Recorder) -> Run:
 
 
 def launch_once(
-    problem: Problem, variant: Any, shape: Mapping[str, Any], *, seed: int = 0, device: str = "gpu"
+    problem: Problem,
+    variant: Variants,
+    shape: Mapping[str, object],
+    *,
+    seed: int = 0,
+    device: DeviceKind = "gpu",
 ) -> dict[str, np.ndarray]:
     """Prepares a variant as `compare` would, launches it exactly once, and gives its outputs.
 
     For a profiler: `ncu --profile-from-start off` sees this launch and nothing else. The outputs
     are not judged, but a write outside them raises an error.
     """
-    options = Options(device, seed=seed)
+    options = Options.checked(device=device, seed=seed)
     sweep = Sweep.checked(problem, variant, [shape], options)
     require(len(sweep.variants) == 1, "launch_once takes a single variant.")
     with ONE_AT_A_TIME:
-        found, chosen = find_device(device), sweep.variants[0]
+        found = find_device(device)
+        chosen = sweep.variants[0]
         if isinstance(found, str):
             raise DeviceError(found)
         kept = preflight(problem, sweep.variants, sweep.shapes, options, found)
         case = next(iter(kept.values()), None) or Case(problem, sweep.shapes[0], seed)
         if reason := why_skipped(chosen, case.keys, found):
             raise UnsupportedError(f"{chosen.name!r} cannot run here: {reason}")
-        binding, buffers = Binding(Staged(found, case), chosen), Buffers(found, 1)
+        binding = Binding(DeviceInputs(found, case), chosen)
+        buffers = Buffers(found, 1)
         found.copy(binding.loads(buffers, 1, "scratch", *LOADED))
         with found.using(chosen.library):
-            once = Once(binding, buffers)
-            with getattr(found, "profiled", nullcontext)():
-                once()
+            launch = SingleLaunch(binding, buffers)
+            with found.profiled():
+                launch()
             try:
-                return binding.read(buffers, 0, once.result)
+                return Verifier(binding).read(buffers, 0, launch.result)
             except Fault as fault:
                 raise Error(f"{chosen.name!r} is at fault: {fault}") from None

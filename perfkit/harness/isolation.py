@@ -1,6 +1,7 @@
 """Tries a variant in a child process, where a crash or an endless loop harms nobody."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -11,13 +12,23 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import cloudpickle
 
-from perfkit.errors import Error, UsageError, describe
+from perfkit import files
+from perfkit.errors import DeviceError, Error, UsageError, describe
+from perfkit.harness.case_log import CaseLog
+from perfkit.harness.case_runner import measure_case
+from perfkit.harness.check.case import Case
+from perfkit.harness.devices import find_device
+from perfkit.runs.records import GateMetrics, Record, plain
+from perfkit.spec.options import Options
+from perfkit.spec.problem import Problem
+from perfkit.spec.terms import Shape
+from perfkit.spec.variant import Variant
 
-# For imports and inputs. The variant's own time limit starts after them.
+# The child has this long for its imports and inputs. The variant's time limit starts after them.
 START_S = 600
 CHILD = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
@@ -25,21 +36,27 @@ CHILD = (
 )
 
 
-def pack(value: Any, what: str) -> bytes:
+class Failure(NamedTuple):
+    """Why a variant did not survive its trial, or was wrong in it."""
+
+    reason: str
+    metrics: GateMetrics | None = None
+
+
+def pack(problem: Problem, variant: Variant, options: Options) -> bytes:
+    brief = dataclasses.replace(options, isolate=False, rounds=1, warmup=0)
     try:
-        return bytes(cloudpickle.dumps(value))
+        return bytes(cloudpickle.dumps((problem, variant, brief)))
     except Exception as error:
         raise UsageError(
-            f"isolate=True must send {what} to a child process, and cannot: {describe(error)}. "
+            f"isolate=True must send {variant.part()} and its problem to a child process, and "
+            f"cannot: {describe(error)}. "
             "Make streams, locks and device arrays inside the function, or in `prepare`."
         ) from None
 
 
-def trial(task: bytes, shape: dict[str, Any], timeout: float) -> dict[str, Any] | None:
-    """The fields of a failed gate record, or None if the variant survived and was right.
-
-    `task` is a pickled callable of the shape, and of a function to call once it is set up.
-    """
+def trial(task: bytes, shape: Shape, timeout: float) -> Failure | None:
+    """Gates the variant that `pack` made `task` of, and times it once in every mode."""
     with tempfile.TemporaryDirectory(prefix="perfkit-") as name:
         folder = Path(name)
         (folder / "task").write_bytes(pickle.dumps((task, shape, timeout)))
@@ -70,21 +87,36 @@ def trial(task: bytes, shape: dict[str, Any], timeout: float) -> dict[str, Any] 
         if not (folder / "ready").exists():
             raise Error(f"The child process for isolate=True did not start: {last or code}")
     if code is None or code == -signal.SIGALRM:
-        return {"reason": f"it passed the time limit of {timeout:g} s, and was stopped"}
+        return Failure(f"it passed the time limit of {timeout:g} s, and was stopped")
     ending = f"exited with code {code}" if code >= 0 else f"crashed ({signal.Signals(-code).name})"
-    return {"reason": f"its process {ending}" + (f": {last}" if last else "")}
+    return Failure(f"its process {ending}" + (f": {last}" if last else ""))
 
 
 def child(name: str) -> None:
     folder = Path(name)
     task, shape, timeout = pickle.loads((folder / "task").read_bytes())
+    problem, variant, options = pickle.loads(task)
+    failures = []
 
-    def ready() -> None:
-        signal.alarm(
-            math.ceil(timeout) + 5
-        )  # Ends this process even if its parent has been killed.
+    def start_clock(_: Variant) -> bool:
+        signal.alarm(math.ceil(timeout) + 5)  # This ends the process even if its parent is killed.
         (folder / "ready").touch()
+        return True
 
-    (folder / "draft").write_bytes(pickle.dumps(pickle.loads(task)(shape, ready)))
-    (folder / "draft").replace(folder / "answer")
+    def keep_failure(record: Record) -> None:
+        if record["record"] == "gate" and record["status"] == "failed":
+            metrics = {k: v for k, v in record.items() if k in GateMetrics.__annotations__}
+            failures.append(Failure(record["reason"], plain(metrics)))
+
+    device = find_device(options.device, options.devices)
+    if isinstance(device, str):
+        raise DeviceError(device)
+    try:
+        with device.active():
+            case = Case(problem, shape, options.seed)
+            log = CaseLog(keep_failure, problem.name, case.text)
+            measure_case(device, case, [variant], options, log, start_clock)
+    except DeviceError as error:
+        failures.append(Failure(str(error)))
+    files.replace(folder / "answer", pickle.dumps(failures[0] if failures else None))
     os._exit(0)  # Threads that the variant left behind must not keep the process alive.

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from perfkit.device.base import Device
 from perfkit.device.cpu import host_free_bytes
 from perfkit.errors import UsageError
-from perfkit.harness import calls
-from perfkit.harness.binding import argument_names
-from perfkit.harness.case import Case
-from perfkit.harness.options import Options
-from perfkit.harness.problem import Problem, Shape
-from perfkit.harness.variant import Variant
-from perfkit.runs.records import shape_text
+from perfkit.harness.check.binding import argument_names
+from perfkit.harness.check.case import Case
+from perfkit.harness.devices import DEVICE_FACTS, why_skipped
+from perfkit.spec import calls
+from perfkit.spec.options import Options
+from perfkit.spec.problem import Problem
+from perfkit.spec.terms import Shape, shape_text
+from perfkit.spec.variant import Variant
 
 # The device holds two draws, the gate's buffers and two blocks' buffers. The host holds two draws
 # with their float64 references and tolerances.
@@ -19,17 +20,6 @@ DEVICE_FACTOR = 5
 HOST_FACTOR = 8
 # Inputs up to this size are kept for the sweep, rather than drawn again.
 KEPT_BYTES = 2 << 30
-DEVICE_FACTS = ("card", "peer_access")
-
-
-def why_skipped(variant: Variant, keys: Shape, device: Device) -> str | None:
-    if (reason := device.why_not(variant.library)) or variant.supports is None:
-        return reason
-    facts = {name: getattr(device, name) for name in DEVICE_FACTS}
-    answer = calls.call(variant.supports, variant.part("supports"), keys, facts)
-    if isinstance(answer, str):
-        return answer or None
-    return None if answer is None or answer else "it does not support this shape or card"
 
 
 def preflight(
@@ -40,9 +30,11 @@ def preflight(
     device: Device | None,
 ) -> dict[str, Case]:
     """Raises UsageError for a mistake. Gives the cases that it made and that are worth keeping."""
-    limit, place = host_free_bytes() / HOST_FACTOR, "this machine"
+    limit = host_free_bytes() / HOST_FACTOR
+    place = "this machine"
     if device and device.free_bytes() / DEVICE_FACTOR < limit:
-        limit, place = device.free_bytes() / DEVICE_FACTOR, device.card.name
+        limit = device.free_bytes() / DEVICE_FACTOR
+        place = device.card.name
     kept: dict[str, Case] = {}
     smallest = None
     for shape in shapes if device else shapes[:1]:

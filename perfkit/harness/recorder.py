@@ -10,12 +10,15 @@ import subprocess
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import cast
 
+from perfkit import driver
 from perfkit.device.base import Device, Roof
+from perfkit.driver import nvml
+from perfkit.harness.method import METHOD_VERSION
+from perfkit.report.run import Run
 from perfkit.runs.journal import Journal
-from perfkit.runs.records import FORMAT, Record, plain
-from perfkit.runs.run import Run
+from perfkit.runs.records import FORMAT, CardRecord, Record, RoofRecord, RunEnd, RunStart, plain
 
 PACKAGES = (
     "perfkit",
@@ -36,33 +39,45 @@ _roofs: dict[Device, tuple[float, list[Roof]]] = {}
 
 
 class Recorder:
-    """Without a `journal`, records stay in memory."""
+    """Collects one run. Without a `journal`, its records stay in memory.
+
+    notebook: the path in the project of the notebook that is running, if that is known.
+    """
 
     def __init__(
-        self, device: Device | None, parameters: Mapping[str, Any], journal: Journal | None = None
+        self,
+        device: Device | None,
+        parameters: Mapping[str, object],
+        journal: Journal | None = None,
+        notebook: str = "",
     ) -> None:
-        self.device, self.journal = device, journal
+        self.device = device
+        self.journal = journal
+        self.notebook = notebook
         self.records: list[Record] = []
-        self.began = time.monotonic()
-        self.has_roofs = False
+        self._began = time.monotonic()
+        self._has_roofs = False
         self.emit(
-            "run_start",
-            format=FORMAT,
-            started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            card=_card(device) if device else None,
-            versions=_versions(),
-            commit=_commit(),
-            parameters=parameters,
+            RunStart(
+                record="run_start",
+                format=FORMAT,
+                method=METHOD_VERSION,
+                started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+                card=_card(device) if device else None,
+                versions=_versions(),
+                commit=_commit(),
+                parameters=dict(parameters),
+            )
         )
 
-    def emit(self, kind: str, /, **fields: Any) -> None:
-        record = plain({"record": kind, **fields})
+    def emit(self, record: Record) -> None:
+        record = plain(record)
         self.records.append(record)
         if self.journal:
             self.journal.write(record)
 
     def measure_roofs(self) -> None:
-        if self.has_roofs or self.device is None:
+        if self._has_roofs or self.device is None:
             return
         if self.device not in _roofs or time.monotonic() - _roofs[self.device][0] > ROOFS_LAST_S:
             _roofs[self.device] = time.monotonic(), self.device.roofs()
@@ -71,11 +86,12 @@ class Recorder:
             while self.device.conditions().get("throttled") and time.monotonic() < deadline:
                 time.sleep(0.02)
         for roof in _roofs[self.device][1]:
-            self.emit("roof", name=roof.name, work=roof.work, us=[round(us, 4) for us in roof.us])
-        self.has_roofs = True
+            times = [round(us, 4) for us in roof.us]
+            self.emit(RoofRecord(record="roof", name=roof.name, work=roof.work, us=times))
+        self._has_roofs = True
 
     def finish(self) -> Run:
-        self.emit("run_end", seconds=round(time.monotonic() - self.began, 1))
+        self.emit(RunEnd(record="run_end", seconds=round(time.monotonic() - self._began, 1)))
         return Run(self.records)
 
 
@@ -93,13 +109,11 @@ def _versions() -> dict[str, str]:
     return {"python": platform.python_version(), **found}
 
 
-def _card(device: Device) -> dict[str, Any]:
-    card = asdict(device.card) | {"short_name": device.card.short_name}
+def _card(device: Device) -> CardRecord:
+    card = cast(CardRecord, asdict(device.card) | {"short_name": device.card.short_name})
     if device.card.kind == "gpu":
-        from perfkit.device import driver, monitor
-
         with device.active():
-            version = monitor.driver_version(driver.bus_id())
+            version = nvml.driver_version(driver.bus_id())
         if version:
             card["driver"] = f"{version} ({card['driver']})"
     return card

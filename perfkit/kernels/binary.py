@@ -4,17 +4,14 @@ import operator
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from perfkit.device import ptx
-from perfkit.device.kernel import Floats, Kernel, Launch, blocks, launcher, specialized
-from perfkit.device.ptx import f32
-from perfkit.device.views import View, blank
-from perfkit.harness.problem import Problem
-from perfkit.harness.tolerance import Tolerance
+from perfkit.driver.views import View, placeholder
 from perfkit.kernels.parts import operands, strided
-from perfkit.kernels.parts.chunks import chunk_access
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.parts.variants import planned_variants
+from perfkit.lang import Floats, Kernel, Launch, ceil_div, cuda, f32, launcher, ptx, specialized
+from perfkit.lang.vectors import vector_access
+from perfkit.spec.problem import Problem
+from perfkit.spec.tolerance import Tolerance
 
 OPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 THREADS = 128
@@ -40,7 +37,7 @@ problem = Problem(
 @specialized
 def combine(op: str, rank: int, width: int, pdl: bool) -> Kernel:
     """A thread owns one chunk. `n` are the sizes, and `a0` to `c3` the three tensors' strides."""
-    apply, locate, (load, store) = OPS[op], strided.locator(rank), chunk_access(width)
+    apply, locate, (load, store) = OPS[op], strided.locator(rank), vector_access(width)
 
     # fmt: off
     def kernel(
@@ -54,11 +51,11 @@ def combine(op: str, rank: int, width: int, pdl: bool) -> Kernel:
         index, sizes = (ptx.block() * THREADS + ptx.thread()) * width, (n0, n1, n2, n3)
         in_a, in_b = locate(index, sizes, (a0, a1, a2, a3)), locate(index, sizes, (b0, b1, b2, b3))
         if pdl:
-            ptx.let_next_start()
+            ptx.griddepcontrol_launch_dependents()
             if index < count:
-                ptx.prefetch(a, in_a)
-                ptx.prefetch(b, in_b)
-            ptx.wait_for_previous()
+                ptx.prefetch_l2(a, in_a)
+                ptx.prefetch_l2(b, in_b)
+            ptx.griddepcontrol_wait()
         if index < count:
             load(values, 0, a, in_a, True, 0)
             load(others, 0, b, in_b, True, 0)
@@ -78,7 +75,7 @@ def plan(a: View, b: View, out: View, op: str, pdl: bool) -> Launch:
     axes = strided.axes(views)
     width, layout = strided.width(views, axes), strided.arguments(axes, strided.RANK, 3)
     kernel = combine(op, len(axes), width, pdl)
-    return kernel.over(blocks(a.size, THREADS * width), a, b, out, a.size, *layout)
+    return kernel.over(ceil_div(a.size, THREADS * width), a, b, out, a.size, *layout)
 
 
 @launcher
@@ -93,8 +90,8 @@ def tuned_pdl(a: View, b: View, out: View, op: str) -> Launch:
     return plan(a, b, out, op, pdl=True)
 
 
-def blanks(op: str, n: int, rows: int = 1) -> dict[str, Any]:
-    return {"a": blank(rows, n), "b": blank(n), "out": blank(rows, n), "op": op}
+def example_arguments(op: str, n: int, rows: int = 1) -> dict[str, Any]:
+    return {"a": placeholder(rows, n), "b": placeholder(n), "out": placeholder(rows, n), "op": op}
 
 
-variants = ladder(blanks, tuned, tuned_pdl)
+variants = planned_variants(example_arguments, tuned, tuned_pdl)

@@ -4,25 +4,23 @@ import math
 
 import numpy as np
 
-from perfkit.device import ptx
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Kernel, specialized
-from perfkit.device.ptx import f32
-from perfkit.harness.problem import Problem
 from perfkit.kernels.parts import elementwise, traffic
 from perfkit.kernels.parts.elementwise import Tile
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.parts.variants import planned_variants
+from perfkit.lang import Kernel, device_function, f32, ptx, specialized
+from perfkit.spec.problem import Problem
 
 A = math.sqrt(2 / math.pi)
 B = 0.044715 * A
 LOG2_E = math.log2(math.e)
+GELU_FLOPS = 8
 
 
 def reference(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return gate / 2 * (1 + np.tanh(gate * (A + B * gate * gate))) * up
 
 
-problem = Problem("gelu_gate", elementwise.inputs, reference, flops=lambda n: 9 * n)
+problem = Problem("gelu_gate", elementwise.inputs, reference, flops=lambda n: (GELU_FLOPS + 1) * n)
 
 
 @device_function
@@ -43,4 +41,4 @@ def gelu_gate(fast: bool, pdl: bool, tile: Tile) -> Kernel:
 
 
 per_element, wide_loads, tuned, tuned_pdl = rungs = elementwise.rungs(gelu_gate)
-variants = [*ladder(elementwise.blanks, *rungs), traffic.pairs]
+variants = [*planned_variants(elementwise.example_arguments, *rungs), traffic.pairs]

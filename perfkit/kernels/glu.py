@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.kernel import Kernel, Launch, launcher, specialized
-from perfkit.device.views import View
-from perfkit.harness.problem import Problem
+from perfkit.driver.views import View
 from perfkit.kernels import unary
 from perfkit.kernels.parts import elementwise, operands
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.parts.variants import planned_variants
+from perfkit.lang import Kernel, Launch, launcher, specialized
+from perfkit.spec.problem import Problem
 
 OPS = ("silu", "gelu", "relu")
 
@@ -24,13 +24,17 @@ def reference(gate: np.ndarray, up: np.ndarray, op: str) -> np.ndarray:
     return unary.REFERENCES[op](gate) * up
 
 
-problem = Problem("glu", inputs, reference, flops=lambda n: 2 * n)
+def flops(op: str, n: int) -> int:
+    return (unary.FLOPS[op] + 1) * n
+
+
+problem = Problem("glu", inputs, reference, flops=flops)
 
 
 @specialized
 def gated(op: str, pdl: bool, tile: elementwise.Tile) -> Kernel:
     made = elementwise.gate_kernel(unary.FUNCTIONS[op], tile, pdl)
-    return Kernel(made.fn, made.threads, since=80, pdl=pdl)
+    return Kernel(made.fn, made.threads, min_arch=80, pdl=pdl)
 
 
 def plan(gate: View, up: View, out: View, op: str, pdl: bool) -> list[Launch]:
@@ -51,8 +55,8 @@ def tuned_pdl(gate: View, up: View, out: View, op: str) -> list[Launch]:
     return plan(gate, up, out, op, pdl=True)
 
 
-def blanks(op: str, n: int) -> dict[str, Any]:
-    return {**elementwise.blanks(n), "op": op}
+def example_arguments(op: str, n: int) -> dict[str, Any]:
+    return {**elementwise.example_arguments(n), "op": op}
 
 
-variants = ladder(blanks, tuned, tuned_pdl)
+variants = planned_variants(example_arguments, tuned, tuned_pdl)

@@ -4,18 +4,26 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from perfkit.device import ptx
-from perfkit.device.kernel import Floats, Kernel, Launch, blocks, launcher, specialized
-from perfkit.device.ptx import f32
-from perfkit.device.views import View, blank
-from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import operands, pooling, rowwise, strided
-from perfkit.kernels.parts.chunks import chunk_access
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.driver.views import View, placeholder
+from perfkit.kernels.parts import operands, rowwise, strided
 from perfkit.kernels.parts.rowwise import Tiling
+from perfkit.kernels.parts.variants import planned_variants
 from perfkit.kernels.rms_norm import EPS
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Launch,
+    ceil_div,
+    cuda,
+    f32,
+    launcher,
+    ptx,
+    reductions,
+    specialized,
+)
+from perfkit.lang.vectors import vector_access
+from perfkit.spec.problem import Problem
 
 OPS = ("rms", "l2")
 MOST_CHUNKS = 4
@@ -41,7 +49,7 @@ def norm(op: str, rank: int, shape: Tiling, held: bool, pdl: bool) -> Kernel:
     """Rows are found in `rank` dimensions. If one span holds a row, `held` reads it only once."""
     lanes, per, width = shape[:3]
     place, locate = rowwise.access(shape).place, strided.locator(rank)
-    (load, store), row_sum = chunk_access(width), pooling.across_row("sum", lanes)
+    (load, store), row_sum = vector_access(width), reductions.block_reduce("sum", lanes)
     count, step, span, mean = per * width, lanes * width, shape.span, op == "rms"
 
     # fmt: off
@@ -57,11 +65,11 @@ def norm(op: str, rank: int, shape: Tiling, held: bool, pdl: bool) -> Kernel:
         source, target = locate(row, sizes, (x1, x2, x3)), locate(row, sizes, (y1, y2, y3))
         x_step, y_step = (x0, y0) if width == 1 else (1, 1)
         if pdl:
-            ptx.let_next_start()
+            ptx.griddepcontrol_launch_dependents()
             for j in range(per):
                 if col + j * step < length:
-                    ptx.prefetch(x, source + (col + j * step) * x_step)
-            ptx.wait_for_previous()
+                    ptx.prefetch_l2(x, source + (col + j * step) * x_step)
+            ptx.griddepcontrol_wait()
         squares, first = f32(0), col
         while True:
             for j in range(per):
@@ -91,7 +99,7 @@ def norm(op: str, rank: int, shape: Tiling, held: bool, pdl: bool) -> Kernel:
                 break
 
     # fmt: on
-    return Kernel(kernel, shape.threads, since=80, pdl=pdl)
+    return Kernel(kernel, shape.threads, min_arch=80, pdl=pdl)
 
 
 def plan(x: View, out: View, op: str, eps: float, pdl: bool) -> Launch:
@@ -100,10 +108,10 @@ def plan(x: View, out: View, op: str, eps: float, pdl: bool) -> Launch:
     strided.check_output(out, x=x)
     axes, rows, cols = strided.axes((x, out), keep_last=True), math.prod(x.shape[:-1]), x.shape[-1]
     width = strided.width((x, out), axes)
-    chunks = max(blocks(cols, width), 1)
-    lanes = max(rowwise.power_of_two(blocks(chunks, 3)), min(rowwise.power_of_two(chunks), 32))
+    chunks = max(ceil_div(cols, width), 1)
+    lanes = max(rowwise.power_of_two(ceil_div(chunks, 3)), min(rowwise.power_of_two(chunks), 32))
     lanes = min(lanes, rowwise.MOST_LANES)
-    shape = Tiling(lanes, min(blocks(chunks, lanes), MOST_CHUNKS), width)
+    shape = Tiling(lanes, min(ceil_div(chunks, lanes), MOST_CHUNKS), width)
     kernel = norm(op, len(axes) - 1, shape, cols <= shape.span, pdl)
     layout = strided.arguments(axes, strided.RANK, 2)
     return kernel.over(shape.grid(rows), x, out, rows, 1 / max(cols, 1), eps, *layout)
@@ -121,8 +129,8 @@ def tuned_pdl(x: View, out: View, op: str = "rms", eps: float = EPS) -> Launch:
     return plan(x, out, op, eps, pdl=True)
 
 
-def blanks(op: str, n: int, rows: int = 1) -> dict[str, Any]:
-    return {"x": blank(rows, n), "out": blank(rows, n), "op": op}
+def example_arguments(op: str, n: int, rows: int = 1) -> dict[str, Any]:
+    return {"x": placeholder(rows, n), "out": placeholder(rows, n), "op": op}
 
 
-variants = ladder(blanks, tuned, tuned_pdl)
+variants = planned_variants(example_arguments, tuned, tuned_pdl)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.kernel import Launch, launcher
-from perfkit.device.views import View
+from perfkit.driver.views import View
 from perfkit.kernels import binary, norm, rms_norm
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.parts.variants import planned_variants
 from perfkit.kernels.rms_norm import EPS
+from perfkit.lang import Launch, launcher
 
 
 def inputs(rng: np.random.Generator, n: int, rows: int = 1) -> dict[str, Any]:
@@ -51,8 +51,8 @@ def fused_pdl(x: View, weight: View, out: View, eps: float = EPS) -> list[Launch
     return pair(x, weight, out, eps, fuses=True, pdl=True)
 
 
-def blanks(n: int, rows: int = 1) -> dict[str, View]:
-    return rms_norm.blanks(rows, n)
+def example_arguments(n: int, rows: int = 1) -> dict[str, View]:
+    return rms_norm.example_arguments(rows, n)
 
 
-variants = ladder(blanks, separate, separate_pdl, fused, fused_pdl)
+variants = planned_variants(example_arguments, separate, separate_pdl, fused, fused_pdl)

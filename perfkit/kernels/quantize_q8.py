@@ -4,17 +4,27 @@ A block has a scale of max|x| / 127, codes rounded to nearest, and the sum of sc
 """
 
 import numpy as np
-from numba import cuda
 
-from perfkit.device import ptx, ptx_integer
-from perfkit.device.kernel import Bytes, Floats, Kernel, Launch, blocks, launcher, specialized
-from perfkit.device.ptx import f32
-from perfkit.device.views import View, blank
+from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
-from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import operands, pooling
-from perfkit.kernels.parts.chunks import chunk_access
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.parts import operands
+from perfkit.kernels.parts.variants import planned_variants
+from perfkit.lang import (
+    Bytes,
+    Floats,
+    Kernel,
+    Launch,
+    ceil_div,
+    cuda,
+    f32,
+    i32,
+    launcher,
+    ptx,
+    reductions,
+    specialized,
+)
+from perfkit.lang.vectors import vector_access
+from perfkit.spec.problem import Problem
 
 BLOCK = 32
 THREADS = 128
@@ -69,8 +79,11 @@ problem = Problem("quantize_q8", inputs, reference, flops=lambda k, m: 4 * k * m
 def quantize(width: int) -> Kernel:
     """A thread owns `width` values, and 32 / width neighbouring lanes share a block."""
     lanes = BLOCK // width
-    load, _ = chunk_access(width)
-    block_max, block_sum = pooling.within_warp("max", lanes), pooling.within_warp("sum", lanes)
+    load, _ = vector_access(width)
+    block_max, block_sum = (
+        reductions.warp_reduce("max", lanes),
+        reductions.warp_reduce("sum", lanes),
+    )
 
     def kernel(x: Floats, codes: Bytes, scales: Floats, sums: Floats, n: int) -> None:
         values = cuda.local.array(width, f32)
@@ -81,8 +94,8 @@ def quantize(width: int) -> Kernel:
             top = ptx.maximum(top, abs(values[i]))
         scale = block_max(top) / f32(127)
         for i in range(width):
-            code = ptx_integer.nearest(values[i] / scale if scale > 0 else f32(0))
-            code = ptx.i32(max(min(code, 127), -127))  # A subnormal scale has too few digits.
+            code = ptx.cvt_rni_s32(values[i] / scale if scale > 0 else f32(0))
+            code = i32(max(min(code, 127), -127))  # A subnormal scale has too few digits.
             total += f32(code)
             if first < n:
                 codes[first + i] = code
@@ -90,7 +103,7 @@ def quantize(width: int) -> Kernel:
         if first < n and first & (BLOCK - 1) == 0:
             scales[first >> 5], sums[first >> 5] = scale, scale * total
 
-    return Kernel(kernel, THREADS, since=80)
+    return Kernel(kernel, THREADS, min_arch=80)
 
 
 def checked_activations(codes: View, scales: View, sums: View) -> tuple[int, int]:
@@ -105,7 +118,7 @@ def checked_activations(codes: View, scales: View, sums: View) -> tuple[int, int
 
 def plan(width: int, x: View, codes: View, scales: View, sums: View) -> Launch:
     operands.dense(checked_activations(codes, scales, sums), x=x)
-    return quantize(width).over(blocks(x.size, THREADS * width), x, codes, scales, sums, x.size)
+    return quantize(width).over(ceil_div(x.size, THREADS * width), x, codes, scales, sums, x.size)
 
 
 @launcher
@@ -121,12 +134,12 @@ def wide_loads(x: View, codes: View, scales: View, sums: View) -> Launch:
 
 
 def blank_activations(k: int, m: int) -> dict[str, View]:
-    scales = blank(m, k // BLOCK)
-    return {"codes": blank(m, k, dtype=np.int8), "scales": scales, "sums": scales}
+    scales = placeholder(m, k // BLOCK)
+    return {"codes": placeholder(m, k, dtype=np.int8), "scales": scales, "sums": scales}
 
 
-def blanks(k: int, m: int = 1) -> dict[str, View]:
-    return {"x": blank(m, k), **blank_activations(k, m)}
+def example_arguments(k: int, m: int = 1) -> dict[str, View]:
+    return {"x": placeholder(m, k), **blank_activations(k, m)}
 
 
-variants = ladder(blanks, warp_per_block, wide_loads)
+variants = planned_variants(example_arguments, warp_per_block, wide_loads)

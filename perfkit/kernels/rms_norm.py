@@ -3,18 +3,28 @@
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from perfkit.device import driver, ptx
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
-from perfkit.device.ptx import f32, i64, u32
-from perfkit.device.views import View, blank
-from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import operands, pooling, rowwise, traffic
-from perfkit.kernels.parts.chunks import chunk_access
-from perfkit.kernels.parts.ladder import ladder
+from perfkit import driver
+from perfkit.driver.views import View, placeholder
+from perfkit.kernels.parts import operands, rowwise, traffic
 from perfkit.kernels.parts.rowwise import Tiling
+from perfkit.kernels.parts.variants import planned_variants
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Launch,
+    cuda,
+    device_function,
+    f32,
+    i64,
+    launcher,
+    ptx,
+    reductions,
+    specialized,
+    u32,
+)
+from perfkit.lang.vectors import vector_access
+from perfkit.spec.problem import Problem
 
 EPS = 1e-6
 
@@ -36,7 +46,7 @@ problem = Problem(
 
 def sum_of_squares(count: int) -> Any:
     chains = min(count, 4)
-    total = pooling.within_thread("sum", chains)
+    total = reductions.thread_reduce("sum", chains)
 
     @device_function
     def squares_of(values: Any) -> float:
@@ -58,7 +68,7 @@ def normalize(shape: Tiling, held: bool, pdl: bool) -> Kernel:
     place, start, load, store, prefetch = rowwise.access(shape)
     load_weights = rowwise.access(shape._replace(streaming=False)).load  # Every row needs them.
     look_ahead, squares_of = rowwise.looking_ahead(shape), sum_of_squares(count)
-    wait, row_sum = rowwise.after_previous(shape, pdl), pooling.across_row("sum", shape.lanes)
+    wait, row_sum = rowwise.after_previous(shape, pdl), reductions.block_reduce("sum", shape.lanes)
 
     def kernel(
         x: Floats,
@@ -87,7 +97,7 @@ def normalize(shape: Tiling, held: bool, pdl: bool) -> Kernel:
             squares = squares_of(values) if held else squares + squares_of(values)
             if held:
                 for i in range(0, count, width):
-                    squares = ptx.after(squares, weights[i], rows >> 63)
+                    squares = ptx.depend_on(squares, weights[i], rows >> 63)
             at += span
             if held or at >= length:
                 break
@@ -114,8 +124,8 @@ def spread(shape: Tiling, pdl: bool) -> Kernel:
     """
     count, step, full = 4 * shape.per, 4 * shape.lanes, shape.full
     place, start, load, _, _ = rowwise.access(shape)
-    (load_chunk, store_chunk), squares_of = chunk_access(4), sum_of_squares(count)
-    wait, row_sum = rowwise.after_previous(shape, pdl), pooling.across_row("sum", shape.lanes)
+    (load_chunk, store_chunk), squares_of = vector_access(4), sum_of_squares(count)
+    wait, row_sum = rowwise.after_previous(shape, pdl), reductions.block_reduce("sum", shape.lanes)
 
     def kernel(
         x: Floats,
@@ -134,12 +144,12 @@ def spread(shape: Tiling, pdl: bool) -> Kernel:
         at = col + step * i64(u32(cuda.blockIdx.y))
         inside = full or at < length
         if pdl and inside:
-            ptx.prefetch(weight, at)
+            ptx.prefetch_l2(weight, at)
         wait(x, start(row, x_pitch), col, length)
         load(values, x, start(row, x_pitch), col, length, 0)
         load_chunk(own, 0, x, start(row, x_pitch) + at, inside, 0)
         load_chunk(own, 4, weight, at, inside, 0)
-        squares = ptx.after(squares_of(values), own[0] * own[4], rows >> 63)
+        squares = ptx.depend_on(squares_of(values), own[0] * own[4], rows >> 63)
         scale = ptx.rsqrt(row_sum(squares + eps_share, slots) * per_col)
         for i in range(4):
             own[i] = own[i] * scale * own[4 + i]
@@ -206,8 +216,15 @@ def tuned_pdl(x: View, weight: View, out: View, eps: float = EPS) -> Launch:
     return fitted(x, weight, out, eps, pdl=True)
 
 
-def blanks(rows: int, cols: int) -> dict[str, View]:
-    return {"x": blank(rows, cols), "weight": blank(cols), "out": blank(rows, cols)}
+def example_arguments(rows: int, cols: int) -> dict[str, View]:
+    return {
+        "x": placeholder(rows, cols),
+        "weight": placeholder(cols),
+        "out": placeholder(rows, cols),
+    }
 
 
-variants = [*ladder(blanks, two_pass, wide_loads, tuned, tuned_pdl), traffic.copies]
+variants = [
+    *planned_variants(example_arguments, two_pass, wide_loads, tuned, tuned_pdl),
+    traffic.copies,
+]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from perfkit.harness.problem import Problem
-from perfkit.harness.tolerance import Tolerance
 from perfkit.kernels.parts import row_reduce, traffic
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.parts.variants import planned_variants
+from perfkit.spec.problem import Problem
+from perfkit.spec.tolerance import Tolerance
 
 
 def reference(x: np.ndarray) -> np.ndarray:
@@ -21,4 +21,4 @@ problem = Problem(
 )
 
 block_per_row, wide_loads, tuned, tuned_pdl = rungs = row_reduce.rungs("max")
-variants = [*ladder(row_reduce.blanks, *rungs), traffic.reads]
+variants = [*planned_variants(row_reduce.example_arguments, *rungs), traffic.reads]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from perfkit.harness.problem import Problem
 from perfkit.kernels.parts import row_reduce, traffic
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.parts.variants import planned_variants
+from perfkit.spec.problem import Problem
 
 
 def reference(x: np.ndarray) -> np.ndarray:
@@ -19,4 +19,4 @@ problem = Problem(
 )
 
 block_per_row, wide_loads, tuned, tuned_pdl = rungs = row_reduce.rungs("sum")
-variants = [*ladder(row_reduce.blanks, *rungs), traffic.reads]
+variants = [*planned_variants(row_reduce.example_arguments, *rungs), traffic.reads]

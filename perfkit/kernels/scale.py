@@ -4,17 +4,15 @@ import warnings
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from perfkit.device.kernel import Floats, Kernel, Launch, blocks, launcher, specialized
-from perfkit.device.ptx import f32
-from perfkit.device.views import View, blank, view_of
-from perfkit.harness.problem import Problem
-from perfkit.harness.tolerance import Tolerance
-from perfkit.harness.variant import Variant
+from perfkit.driver.views import View, placeholder, view_of
 from perfkit.kernels.parts import operands
-from perfkit.kernels.parts.chunks import chunk_access
-from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.variants import planned_variant
+from perfkit.lang import Floats, Kernel, Launch, ceil_div, cuda, f32, launcher, specialized
+from perfkit.lang.vectors import vector_access
+from perfkit.spec.problem import Problem
+from perfkit.spec.tolerance import Tolerance
+from perfkit.spec.variant import Variant
 
 THREADS = 256
 
@@ -33,7 +31,7 @@ problem = Problem("scale", inputs, reference, flops=lambda n: n, tolerance=Toler
 @specialized
 def scale(width: int) -> Kernel:
     """A thread owns one chunk. The thread whose chunk is cut short takes it float by float."""
-    load, store = chunk_access(width)
+    load, store = vector_access(width)
 
     def kernel(x: Floats, out: Floats, factor: float, n: int) -> None:
         values = cuda.local.array(width, f32)
@@ -55,7 +53,7 @@ def prebound(x: View, out: View, factor: float) -> Launch:
     """The same kernel with its arguments packed once, so a launch is one call to the driver."""
     operands.dense(x.shape, x=x, out=out)
     width = operands.WIDE if (x.address | out.address) % 16 == 0 else 1
-    return scale(width).over(blocks(x.size, THREADS * width), x, out, factor, x.size)
+    return scale(width).over(ceil_div(x.size, THREADS * width), x, out, factor, x.size)
 
 
 _dispatchers: dict[Kernel, Any] = {}
@@ -85,9 +83,9 @@ def dispatcher(x: Any, out: Any, factor: float, stream: Any = 0) -> None:
 vars(dispatcher)["bind"] = bind_dispatcher
 
 
-def blanks(n: int) -> dict[str, Any]:
-    return {"x": blank(n), "out": blank(n), "factor": 1.0}
+def example_arguments(n: int) -> dict[str, Any]:
+    return {"x": placeholder(n), "out": placeholder(n), "factor": 1.0}
 
 
-_prebound = rung(prebound, blanks)
+_prebound = planned_variant(prebound, example_arguments)
 variants = [Variant(dispatcher, supports=_prebound.supports), _prebound]

@@ -4,23 +4,21 @@ import math
 
 import numpy as np
 
-from perfkit.device import ptx
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Kernel, specialized
-from perfkit.device.ptx import f32
-from perfkit.harness.problem import Problem
 from perfkit.kernels.parts import elementwise, traffic
 from perfkit.kernels.parts.elementwise import Tile
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.parts.variants import planned_variants
+from perfkit.lang import Kernel, device_function, f32, ptx, specialized
+from perfkit.spec.problem import Problem
 
 LOG2_E = math.log2(math.e)
+SILU_FLOPS = 4
 
 
 def reference(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return gate / (1 + np.exp(-gate)) * up
 
 
-problem = Problem("silu_gate", elementwise.inputs, reference, flops=lambda n: 5 * n)
+problem = Problem("silu_gate", elementwise.inputs, reference, flops=lambda n: (SILU_FLOPS + 1) * n)
 
 
 @device_function
@@ -39,4 +37,4 @@ def silu_gate(fast: bool, pdl: bool, tile: Tile) -> Kernel:
 
 
 per_element, wide_loads, tuned, tuned_pdl = rungs = elementwise.rungs(silu_gate)
-variants = [*ladder(elementwise.blanks, *rungs), traffic.pairs]
+variants = [*planned_variants(elementwise.example_arguments, *rungs), traffic.pairs]

@@ -4,17 +4,24 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from perfkit.device import ptx
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
-from perfkit.device.ptx import f32
-from perfkit.device.views import View, blank
-from perfkit.harness.problem import Problem
-from perfkit.kernels.parts import operands, pooling, rowwise, traffic
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.driver.views import View, placeholder
+from perfkit.kernels.parts import operands, rowwise, traffic
 from perfkit.kernels.parts.rowwise import Tiling
+from perfkit.kernels.parts.variants import planned_variants
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Launch,
+    cuda,
+    device_function,
+    f32,
+    launcher,
+    ptx,
+    reductions,
+    specialized,
+)
+from perfkit.spec.problem import Problem
 
 LOG2_E = math.log2(math.e)
 # Stands in for a maximum of -inf, so that a masked part of a row gives exp(-inf) = 0 and not NaN.
@@ -39,7 +46,10 @@ problem = Problem(
 @specialized
 def three_passes(threads: int) -> Kernel:
     """A block owns a row, and thread t its columns t, t + threads and so on."""
-    row_max, row_sum = pooling.across_row("max", threads), pooling.across_row("sum", threads)
+    row_max, row_sum = (
+        reductions.block_reduce("max", threads),
+        reductions.block_reduce("sum", threads),
+    )
 
     def kernel(x: Floats, out: Floats, rows: int, cols: int, x_pitch: int, out_pitch: int) -> None:
         maxima, sums = (
@@ -57,7 +67,7 @@ def three_passes(threads: int) -> Kernel:
         for col in range(ptx.thread(), cols, threads):
             out[target + col] = ptx.exp(x[source + col] - top) / total
 
-    return Kernel(kernel, threads, since=80)
+    return Kernel(kernel, threads, min_arch=80)
 
 
 @device_function
@@ -71,17 +81,17 @@ def row_scale(lanes: int) -> Any:
     Gives what exp(x - top) is to be multiplied by. `slots` is 64 floats of shared memory.
     """
     warps = max(lanes // 32, 1)
-    few = warps <= pooling.FEW_WARPS
-    warp_sum, sum_of_warps = (pooling.within_warp("sum", n, few) for n in (lanes, warps))
-    max_of_few = pooling.within_thread("max", warps)
+    few = warps <= reductions.FEW_WARPS
+    warp_sum, sum_of_warps = (reductions.warp_reduce("sum", n, few) for n in (lanes, warps))
+    max_of_few = reductions.thread_reduce("max", warps)
 
     @device_function
     def scale(top: float, total: float, slots: Any) -> float:
         whole = warp_sum(total)
         if warps == 1:
             return ptx.reciprocal(whole)
-        pooling.leave(slots, 0, top)
-        pooling.leave(slots, 32, whole)
+        reductions.store_warp_result(slots, 0, top)
+        reductions.store_warp_result(slots, 32, whole)
         cuda.syncthreads()  # Every warp's pair is in place before any is read.
         if few:
             highest, whole = max_of_few(slots), f32(0)
@@ -89,7 +99,7 @@ def row_scale(lanes: int) -> Any:
                 whole = ptx.fma(slots[32 + other], fast_exp(slots[other] - highest), whole)
         else:
             other = ptx.thread() & (warps - 1)
-            highest = ptx.warp_maximum(slots[other])
+            highest = ptx.redux_max_f32(slots[other])
             whole = sum_of_warps(slots[32 + other] * fast_exp(slots[other] - highest))
         return fast_exp(top - highest) * ptx.reciprocal(whole)
 
@@ -102,7 +112,7 @@ def two_passes(shape: Tiling, pdl: bool) -> Kernel:
     count, span = shape.per * shape.width, shape.span
     place, start, load, store, _ = rowwise.access(shape)
     wait, join = rowwise.after_previous(shape, pdl), row_scale(shape.lanes)
-    warp_max = pooling.within_warp("max", shape.lanes)
+    warp_max = reductions.warp_reduce("max", shape.lanes)
 
     def kernel(x: Floats, out: Floats, rows: int, cols: int, x_pitch: int, out_pitch: int) -> None:
         values, slots = cuda.local.array(count, f32), cuda.shared.array(64, f32, alignment=16)
@@ -125,7 +135,7 @@ def two_passes(shape: Tiling, pdl: bool) -> Kernel:
                 values[i] = fast_exp(values[i] - top) * scale
             store(out, start(row, out_pitch), at, length, values)
 
-    return Kernel(kernel, shape.threads, since=80, pdl=pdl)
+    return Kernel(kernel, shape.threads, min_arch=80, pdl=pdl)
 
 
 @specialized
@@ -134,8 +144,11 @@ def in_registers(shape: Tiling, pdl: bool) -> Kernel:
     count, look_ahead = shape.per * shape.width, rowwise.looking_ahead(shape)
     place, start, load, store, _ = rowwise.access(shape)
     wait, join = rowwise.after_previous(shape, pdl), row_scale(shape.lanes)
-    warp_max = pooling.within_warp("max", shape.lanes)
-    own_max, own_sum = pooling.within_thread("max", count), pooling.within_thread("sum", count)
+    warp_max = reductions.warp_reduce("max", shape.lanes)
+    own_max, own_sum = (
+        reductions.thread_reduce("max", count),
+        reductions.thread_reduce("sum", count),
+    )
 
     def kernel(x: Floats, out: Floats, rows: int, cols: int, x_pitch: int, out_pitch: int) -> None:
         values, slots = cuda.local.array(count, f32), cuda.shared.array(64, f32, alignment=16)
@@ -151,7 +164,7 @@ def in_registers(shape: Tiling, pdl: bool) -> Kernel:
             values[i] *= scale
         store(out, start(row, out_pitch), col, length, values)
 
-    return Kernel(kernel, shape.threads, since=80, pdl=pdl)
+    return Kernel(kernel, shape.threads, min_arch=80, pdl=pdl)
 
 
 def launch(kernel: Kernel, grid: int, x: View, out: View) -> Launch:
@@ -194,8 +207,11 @@ def tuned_pdl(x: View, out: View) -> Launch:
     return fitted(x, out, pdl=True)
 
 
-def blanks(rows: int, cols: int) -> dict[str, View]:
-    return {"x": blank(rows, cols), "out": blank(rows, cols)}
+def example_arguments(rows: int, cols: int) -> dict[str, View]:
+    return {"x": placeholder(rows, cols), "out": placeholder(rows, cols)}
 
 
-variants = [*ladder(blanks, three_pass, online, tuned, tuned_pdl), traffic.copies]
+variants = [
+    *planned_variants(example_arguments, three_pass, online, tuned, tuned_pdl),
+    traffic.copies,
+]

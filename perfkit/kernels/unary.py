@@ -4,18 +4,26 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from perfkit.device import ptx
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Launch, blocks, launcher, specialized
-from perfkit.device.ptx import f32
-from perfkit.device.views import View, blank
-from perfkit.harness.problem import Problem
+from perfkit.driver.views import View, placeholder
 from perfkit.kernels import gelu_gate, silu_gate
 from perfkit.kernels.parts import operands
-from perfkit.kernels.parts.chunks import chunk_access
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.parts.variants import planned_variants
+from perfkit.lang import (
+    DeviceFunction,
+    Floats,
+    Kernel,
+    Launch,
+    ceil_div,
+    cuda,
+    device_function,
+    f32,
+    launcher,
+    ptx,
+    specialized,
+)
+from perfkit.lang.vectors import vector_access
+from perfkit.spec.problem import Problem
 
 THREADS = 128
 REFERENCES: dict[str, Any] = {
@@ -27,6 +35,9 @@ REFERENCES: dict[str, Any] = {
     "exp": np.exp,
     "neg": np.negative,
 }
+# These are the operations for each element, with a transcendental function counting as one.
+FLOPS = {"silu": silu_gate.SILU_FLOPS, "gelu": gelu_gate.GELU_FLOPS, "sigmoid": 4}
+FLOPS |= dict.fromkeys(["relu", "tanh", "exp", "neg"], 1)
 
 
 def inputs(rng: np.random.Generator, op: str, n: int) -> dict[str, np.ndarray]:
@@ -34,7 +45,9 @@ def inputs(rng: np.random.Generator, op: str, n: int) -> dict[str, np.ndarray]:
     return {"x": rng.standard_normal(n, np.float32)}
 
 
-problem = Problem("unary", inputs, lambda x, op: REFERENCES[op](x), flops=lambda n: n)
+problem = Problem(
+    "unary", inputs, lambda x, op: REFERENCES[op](x), flops=lambda op, n: FLOPS[op] * n
+)
 
 
 @device_function
@@ -52,36 +65,40 @@ def negative(x: float) -> float:
     return -x
 
 
-FUNCTIONS = {"silu": silu_gate.fast_silu, "gelu": gelu_gate.fast_gelu, "relu": relu}
+FUNCTIONS: dict[str, DeviceFunction] = {
+    "silu": silu_gate.fast_silu,
+    "gelu": gelu_gate.fast_gelu,
+    "relu": relu,
+}
 FUNCTIONS |= {"sigmoid": sigmoid, "tanh": math.tanh, "exp": ptx.exp, "neg": negative}
 
 
 @specialized
 def apply(op: str, width: int, pdl: bool) -> Kernel:
     """A thread owns one chunk. `n` must be a multiple of its width."""
-    function, (load, store) = FUNCTIONS[op], chunk_access(width)
+    function, (load, store) = FUNCTIONS[op], vector_access(width)
 
     def kernel(x: Floats, out: Floats, n: int) -> None:
         values, first = cuda.local.array(width, f32), (ptx.block() * THREADS + ptx.thread()) * width
         if pdl:
-            ptx.let_next_start()
+            ptx.griddepcontrol_launch_dependents()
             if first < n:
-                ptx.prefetch(x, first)
-            ptx.wait_for_previous()
+                ptx.prefetch_l2(x, first)
+            ptx.griddepcontrol_wait()
         if first < n:
             load(values, 0, x, first, True, 0)
             for i in range(width):
                 values[i] = function(values[i])
             store(out, first, values, 0)
 
-    return Kernel(kernel, THREADS, since=80, pdl=pdl)
+    return Kernel(kernel, THREADS, min_arch=80, pdl=pdl)
 
 
 def plan(x: View, out: View, op: str, pdl: bool) -> Launch:
     operands.choice("op", op, FUNCTIONS)
     operands.dense(x.shape, x=x, out=out)
     width = operands.width(x.flat(0, x.size), out.flat(0, x.size))
-    return apply(op, width, pdl).over(blocks(x.size, THREADS * width), x, out, x.size)
+    return apply(op, width, pdl).over(ceil_div(x.size, THREADS * width), x, out, x.size)
 
 
 @launcher
@@ -96,8 +113,8 @@ def tuned_pdl(x: View, out: View, op: str) -> Launch:
     return plan(x, out, op, pdl=True)
 
 
-def blanks(op: str, n: int) -> dict[str, Any]:
-    return {"x": blank(n), "out": blank(n), "op": op}
+def example_arguments(op: str, n: int) -> dict[str, Any]:
+    return {"x": placeholder(n), "out": placeholder(n), "op": op}
 
 
-variants = ladder(blanks, tuned, tuned_pdl)
+variants = planned_variants(example_arguments, tuned, tuned_pdl)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from perfkit.harness.variant import Variant
 from perfkit.peers import pytorch
+from perfkit.spec.variant import Variant
 
 
 def scale(x: Any, factor: float) -> Any:

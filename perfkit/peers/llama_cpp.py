@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from perfkit.runs.recordings import BUILT_IN
+from perfkit.files import BUILT_IN
 
 
 def times(card: str) -> pd.DataFrame:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.views import BFLOAT16
-from perfkit.harness.variant import Variant
+from perfkit.dtypes import BFLOAT16
 from perfkit.kernels.moe.layer import BFLOAT16_TOLERANCE, GROUP
+from perfkit.spec.variant import Variant
 
 # Beyond this, running every expert on every token is plainly wasteful.
 FEW_EXPERTS = 16

@@ -8,17 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.libraries import why_not_importable
-from perfkit.device.views import BFLOAT16
-from perfkit.fingerprint import of_modules
-from perfkit.harness.tolerance import Tolerance
-from perfkit.harness.variant import Variant
+from perfkit.dtypes import BFLOAT16
+from perfkit.errors import why_not_importable
 from perfkit.kernels.gemm_i8_dequant import transposed
+from perfkit.spec.tolerance import Tolerance
+from perfkit.spec.variant import Variant
 
 # x, the scales, the offsets, every weight and y are each rounded to the 8 bits of a bfloat16.
 BFLOAT16_TOLERANCE = Tolerance(rtol=2**-7, rms=2**-5)
-# The peer's module is imported only when it runs, so its code counts through this.
-TRITON_CODE = of_modules("perfkit.peers.triton_gemm")
 
 
 def int4_layout(codes: Any, scales: Any, zeros: Any, x: Any) -> dict[str, np.ndarray]:
@@ -72,9 +69,7 @@ def int_mm_supports(card: Any, m: int, n: int, k: int) -> str | None:
     return "it needs m over 16, and n and k in eights" if m <= 16 or n % 8 or k % 8 else None
 
 
-def triton(
-    a: Any, b_t: Any, scale: float, out: Any, column_scales: Any = None, code: str = TRITON_CODE
-) -> None:
+def triton(a: Any, b_t: Any, scale: float, out: Any, column_scales: Any = None) -> None:
     """A Triton kernel with the scaling fused, and its tile autotuned for each shape."""
     from perfkit.peers import triton_gemm
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from perfkit.harness.variant import Variant
-from perfkit.peers.compiled import torch_compile
+from perfkit.frontends.torch_compile import torch_compile
+from perfkit.spec.variant import Variant
 
 
 def rms_norm(x: Any, weight: Any, eps: float) -> Any:

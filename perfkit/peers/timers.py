@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from perfkit.errors import describe
-from perfkit.kernels.yardsticks import spin
+from perfkit.selftest.calibration import spin
 
 LAUNCHES = 50
 Times = dict[str, list[float]]
@@ -43,7 +43,7 @@ def _pytorch(cycles: list[int]) -> Times:
     return {"do_bench": benched, "CUPTI": [_cupti(launch) for launch in launches]}
 
 
-def _cupti(launch: Callable[[], None]) -> float:
+def _cupti(launch: Callable[[], object]) -> float:
     import torch
 
     activities = [torch.profiler.ProfilerActivity.CUDA]

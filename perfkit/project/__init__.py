@@ -1,1 +1,1 @@
-"""A folder of notebooks, recordings and reports: running the first to make the other two."""
+"""A project's notebooks, recordings and reports: the Study, replay, staleness and the index."""

@@ -1,31 +1,29 @@
-"""Runs a notebook through papermill, in a kernel of this very interpreter."""
+"""Runs a notebook through papermill, in a Jupyter kernel of this very interpreter."""
 
-import json
 import logging
 import math
 import os
 import sys
 import tempfile
 import textwrap
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import nbformat
 import papermill
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from perfkit.errors import UsageError, uncoloured
-from perfkit.harness.study import Orders
+from perfkit.files import PACKAGE
+from perfkit.project.configuration import RunConfiguration
 from perfkit.project.notebooks import Notebook
-from perfkit.runs.recordings import PACKAGE
 
-KERNEL = "perfkit"
-# A cell is stopped after this many times its notebook's budget: slower cards need room.
+# A cell is stopped after this many times its notebook's budget, since slower cards need room.
 TIME_LIMIT_FACTOR = 20
-# Makes glibc keep freed memory. References make many large temporary arrays, and faulting in new
-# pages for each can take longer than the arithmetic, above all in a virtual machine.
+# These make glibc keep freed memory. References make many large temporary arrays, and faulting in
+# new pages for each can take longer than the arithmetic, above all in a virtual machine.
 KEEP_MEMORY = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_MAX_": "0",
@@ -41,24 +39,31 @@ class NotebookFailed(Exception):
         self.exit_code = exit_code
 
 
-def execute(notebook: Notebook, parameters: Mapping[str, Any], orders: Orders) -> Any:
-    """The notebook with its outputs. Its progress shows in the terminal."""
+def execute(
+    notebook: Notebook,
+    parameters: Mapping[str, object],
+    configuration: RunConfiguration,
+    quiet: bool = False,
+) -> nbformat.NotebookNode:
+    """Returns the notebook with its outputs. Unless it is `quiet`, its stderr shows as it runs."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     limit_s = math.ceil(TIME_LIMIT_FACTOR * notebook.budget_s)
-    with tempfile.TemporaryDirectory(prefix="perfkit-") as name, _own_kernel(Path(name), orders):
-        source = Path(name) / "notebook.ipynb"  # papermill reads braces in a path as a template.
+    with tempfile.TemporaryDirectory(prefix="perfkit-") as folder:
+        source = Path(folder) / "notebook.ipynb"  # papermill reads braces in a path as a template.
         nbformat.write(notebook.content(), source)
         try:
             return papermill.execute_notebook(
                 source,
                 None,
                 dict(parameters),
-                kernel_name=KERNEL,
+                kernel_name="perfkit",
+                kernel_manager_class=_kernel_manager(configuration),
                 language="python",
-                cwd=notebook.folder,
+                # papermill's own `cwd` would change the folder of every thread of this process.
+                resources={"metadata": {"path": str(notebook.folder)}},
                 progress_bar=False,
                 request_save_on_cell_execute=False,
-                stderr_file=sys.stderr,
+                stderr_file=None if quiet else sys.stderr,
                 execution_timeout=limit_s,
                 extra_arguments=["--HistoryManager.enabled=False", "--log-level=CRITICAL"],
             )
@@ -70,39 +75,28 @@ def execute(notebook: Notebook, parameters: Mapping[str, Any], orders: Orders) -
             raise NotebookFailed(f"cell {error.exec_count} failed:\n{cell}\n{last}") from None
         except CellTimeoutError as error:
             cell = textwrap.indent(str(error).partition("-" * 19)[2].strip("-\n"), "    ")
-            raise NotebookFailed(
-                f"this cell passed its time limit of {limit_s} s:\n{cell}"
-            ) from None
+            message = f"this cell passed its time limit of {limit_s} s:\n{cell}"
+            raise NotebookFailed(message) from None
         except DeadKernelError:
             raise NotebookFailed("its process died") from None
 
 
-def child_environment(orders: Orders) -> dict[str, str]:
+def child_environment(configuration: RunConfiguration) -> dict[str, str]:
     """A child starts in another folder, and must find this perfkit even if it is not installed."""
     paths = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
-    paths += [] if "-packages" in PACKAGE.parent.name else [str(PACKAGE.parent)]
+    if "-packages" not in PACKAGE.parent.name:
+        paths.append(str(PACKAGE.parent))
     memory = {name: os.environ.get(name, value) for name, value in KEEP_MEMORY.items()}
-    return {"PYTHONPATH": os.pathsep.join(paths), **memory, **orders.as_environment()}
+    return {"PYTHONPATH": os.pathsep.join(paths), **memory, **configuration.as_environment()}
 
 
-@contextmanager
-def _own_kernel(folder: Path, orders: Orders) -> Iterator[None]:
-    """The user's `python3` kernel may belong to another environment, so this one is made anew."""
-    spec = {
-        "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-        "display_name": KERNEL,
-        "language": "python",
+def _kernel_manager(configuration: RunConfiguration) -> type[AsyncKernelManager]:
+    """The user's `python3` kernel may belong to another environment, so this describes its own."""
+    variables = child_environment(configuration)
+    spec = KernelSpec(
+        argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        language="python",
         # Jupyter reads a dollar sign in these values as the start of a variable.
-        "env": {name: text.replace("$", "$$") for name, text in child_environment(orders).items()},
-    }
-    (folder / "kernels" / KERNEL).mkdir(parents=True)
-    (folder / "kernels" / KERNEL / "kernel.json").write_text(json.dumps(spec), "utf-8")
-    before = os.environ.get("JUPYTER_PATH")
-    os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [str(folder), before]))
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["JUPYTER_PATH"]
-        else:
-            os.environ["JUPYTER_PATH"] = before
+        env={name: text.replace("$", "$$") for name, text in variables.items()},
+    )
+    return type("KernelManager", (AsyncKernelManager,), {"kernel_spec": spec})

@@ -8,27 +8,27 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import nbformat
+from IPython.core.inputtransformer2 import TransformerManager
 
 from perfkit.errors import UsageError, describe, unknown
-from perfkit.runs.recordings import BUILT_IN, project_root
+from perfkit.files import BUILT_IN, project_root
 
-# A notebook with no budget of its own, in seconds on an H200.
+# A notebook that states no budget should take this many seconds on an H200.
 BUDGET_S = 120
 TEMPLATE = "your_kernel"
 
 
 @dataclass(frozen=True)
 class Notebook:
-    """Its metadata may hold {"perfkit": {"budget_s": 60, "cpu": true}}.
+    """A notebook file. Its metadata may hold {"perfkit": {"budget_s": 60, "cpu": true}}.
 
     `cpu` says that it can measure on the CPU where there is no GPU.
     """
 
     path: Path
-    _content: Any
+    _content: nbformat.NotebookNode
 
     @classmethod
     def read(cls, path: Path) -> "Notebook":
@@ -53,7 +53,13 @@ class Notebook:
         """Where it runs. A built-in notebook runs in the user's project."""
         return project_root() if self.built_in else self.path.parent
 
-    def content(self) -> Any:
+    @property
+    def path_in_project(self) -> str:
+        root = BUILT_IN if self.built_in else project_root().resolve()
+        inside = self.path.is_relative_to(root)
+        return self.path.relative_to(root).as_posix() if inside else self.path.name
+
+    def content(self) -> nbformat.NotebookNode:
         return copy.deepcopy(self._content)
 
     @property
@@ -65,24 +71,26 @@ class Notebook:
         return bool(self._content.metadata.get("perfkit", {}).get("cpu"))
 
     @property
-    def code_cells(self) -> list[Any]:
+    def code_cells(self) -> list[nbformat.NotebookNode]:
         return [cell for cell in self._content.cells if cell.cell_type == "code"]
 
     def until_finished(self) -> "Notebook":
-        """Its cells up to the last that finishes a study: all that measure."""
+        """Its cells up to the last statement that finishes a study, which is all that measures."""
         content = self.content()
         ends = [
             at
             for at, cell in enumerate(content.cells)
             if cell.cell_type == "code" and ".finish()" in cell.source
         ]
-        content.cells = content.cells[: max(ends, default=len(content.cells)) + 1]
+        if ends:
+            del content.cells[ends[-1] + 1 :]
+            content.cells[-1].source = _until_finish(content.cells[-1].source)
         return Notebook(self.path, content)
 
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, object]:
         """What the cell tagged `parameters` assigns."""
         cells = [cell for cell in self.code_cells if "parameters" in cell.metadata.get("tags", ())]
-        values: dict[str, Any] = {}
+        values: dict[str, object] = {}
         try:
             tree = ast.parse(cells[0].source if cells else "")
             exec(compile(tree, self.path.name, "exec"), values)
@@ -91,6 +99,18 @@ class Notebook:
                 f"The parameters cell of {self.path.name} must run on its own: {describe(error)}"
             ) from None
         return {name: value for name, value in values.items() if not name.startswith("_")}
+
+
+def _until_finish(source: str) -> str:
+    """Cuts off what follows the last `.finish()`, since that only displays and may be slow."""
+    python = TransformerManager().transform_cell(source)
+    try:
+        statements = ast.parse(python).body
+    except SyntaxError:
+        return source
+    ends = [each.end_lineno for each in statements if ".finish()" in ast.unparse(each)]
+    # The last statement keeps the run from being displayed.
+    return "\n".join(python.split("\n")[: ends[-1]]) + "\npass" if ends else source
 
 
 def _by_name(folder: Path) -> dict[str, Path]:
@@ -104,8 +124,10 @@ def home(root: Path) -> Path:
 
 def paths(root: Path, names: Sequence[str] = ()) -> list[Path]:
     """By name or by path. With no names: all of the project's, or else all the built-in ones."""
-    own, built_in = _by_name(home(root)), _by_name(BUILT_IN / "notebooks")
-    known, found = built_in | _by_name(Path.cwd()) | own, []
+    own = _by_name(home(root))
+    built_in = _by_name(BUILT_IN / "notebooks")
+    known = built_in | _by_name(Path.cwd()) | own
+    found = []
     for name in names:
         if name.endswith(".ipynb") and os.path.isfile(name):
             found.append(Path(name))

@@ -13,7 +13,8 @@ import yaml
 
 from perfkit.errors import UsageError, describe
 
-MOST_BYTES, DEEPEST = 1 << 20, 16
+MOST_BYTES = 1 << 20
+DEEPEST = 16
 TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
     ["false", "no", "off", "0"], False
 )
@@ -25,17 +26,18 @@ def _as_text(source: str | bytes) -> Any:
         raise ValueError(f"it is over {MOST_BYTES >> 20} MiB, which is the limit")
     depth = 0
     for event in yaml.parse(source):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
-            event, yaml.CollectionEndEvent
-        )
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > DEEPEST or isinstance(event, yaml.AliasEvent):
             raise ValueError(f"it may not use aliases, or nest over {DEEPEST} deep")
     return yaml.load(source, yaml.BaseLoader)
 
 
-def gather(file: Path | None, assignments: Sequence[str]) -> dict[str, Any]:
+def gather(file: Path | None, assignments: Sequence[str]) -> dict[str, object]:
     """Values as they were given. A `-p` wins over the file."""
-    given: dict[str, Any] = {}
+    given: dict[str, object] = {}
     if file is not None:
         try:
             with file.open("rb") as opened:
@@ -53,7 +55,7 @@ def gather(file: Path | None, assignments: Sequence[str]) -> dict[str, Any]:
     return given
 
 
-def changed(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+def changed(given: Mapping[str, object], defaults: Mapping[str, object]) -> dict[str, object]:
     """Those of the given values that this notebook has, and that differ from its defaults."""
     values = {}
     for name in (name for name in given if name in defaults):
@@ -67,24 +69,20 @@ def changed(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, 
     return {name: value for name, value in values.items() if value != defaults[name]}
 
 
-def _like(default: Any, value: Any) -> Any:
+def _like(default: object, value: Any) -> object:
+    """Converts a value that was given as text to the type of `default`."""
     if isinstance(default, list | tuple):
         if isinstance(value, str):
             value = _as_text(value if value.lstrip().startswith("[") else f"[{value}]")
         items = value if isinstance(value, list) else [value]
         return [_like(default[0] if default else None, item) for item in items]
     if isinstance(default, dict):
-        value, example = (
-            _as_text(value) if isinstance(value, str) else value,
-            [*default.values(), None][0],
-        )
+        value = _as_text(value) if isinstance(value, str) else value
+        example = next(iter(default.values()), None)
         return {key: _like(default.get(key, example), item) for key, item in dict.items(value)}
     if default is None:
-        return _untyped(
-            _as_text(value)
-            if str(value).lstrip().startswith(("[", "{")) and isinstance(value, str)
-            else value
-        )
+        nested = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+        return _untyped(_as_text(value) if nested else value)
     if not isinstance(value, str):
         raise ValueError
     if isinstance(default, bool):
@@ -105,7 +103,7 @@ def _number(text: str) -> int | float:
     return found
 
 
-def _untyped(value: Any) -> Any:
+def _untyped(value: Any) -> object:
     """For a parameter whose default has no type to go by: None, or an empty list."""
     if isinstance(value, list):
         return [_untyped(item) for item in value]

@@ -1,29 +1,25 @@
 """`perfkit report`: decides what each notebook measures or replays, and where that is written."""
 
-import multiprocessing
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from perfkit import cores
+from perfkit import driver, files
 from perfkit.errors import UsageError, unknown
-from perfkit.project import ahead, files, index, notebooks, parameters, rehearsal
+from perfkit.project import dry_run, index, notebooks, parameters, recordings
 from perfkit.project.notebooks import Notebook
+from perfkit.project.staleness import State
 from perfkit.project.tasks import Task
-from perfkit.runs import recordings
-
-# With fewer, work in the background would disturb the measuring.
-SPARE_CORES = 8
+from perfkit.threads import thread_map
 
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments of `perfkit report`. `given` holds the parameters as they were typed."""
+
     names: Sequence[str]
-    given: dict[str, Any]
+    given: dict[str, object]
     quick: bool = False
     recorded: bool = False
     stale: bool = False
@@ -31,9 +27,7 @@ class Request:
 
 
 def report(request: Request) -> int:
-    from perfkit.device import driver
-
-    root = recordings.project_root()
+    root = files.project_root()
     chosen, codes = _readable(notebooks.paths(root, request.names), alone=len(request.names) == 1)
     chosen = chosen if request.names else sorted(chosen, key=lambda notebook: notebook.budget_s)
     known = {name: None for notebook in chosen for name in notebook.defaults()}
@@ -46,57 +40,23 @@ def report(request: Request) -> int:
         print(f"Nothing was measured on a GPU ({no_gpu}).")
     if request.stale and not tasks:
         print("No recording is stale.")
-    together = card and len(tasks) > 1 and all(task.notebook.built_in for task in tasks)
-    if together and not request.quick and cores.count() >= SPARE_CORES:
-        done = _overlapped(tasks, driver.card().arch)
-    else:
-        done = [task.finish() for task in tasks]
-    for base, drafts in {task.base: task.drafts for task in done if task.state}.items():
-        states = {
-            (task.card, task.name): task.state for task in done if task.state and task.base == base
-        }
-        states |= _other_states(root, states) if base == root else {}
+    outcomes = [task.run() for task in tasks]
+    written: dict[tuple[Path, Path], dict[tuple[str, str], State]] = {}
+    for task, outcome in zip(tasks, outcomes, strict=True):
+        if outcome.state:
+            written.setdefault((task.base, task.drafts), {})[task.card, task.name] = outcome.state
+    for (base, drafts), states in written.items():
+        if base == root:
+            states |= _other_states(root, states)
         with files.locked(drafts):
             index.write(base / "reports", states)
-    return max([*codes, *(task.code for task in done)], default=0)
-
-
-def _overlapped(tasks: Sequence[Task], arch: int) -> list[Task]:
-    """Measures one at a time, while other processes render the last and compile for the next.
-
-    Those that use the host's clock come last, when all compiling is over. The shortest ends them,
-    since nothing hides its rendering.
-    """
-    early = [task for task in tasks if not task.uses_host_clock]
-    late = [task for task in reversed(tasks) if task.uses_host_clock]
-    print("Compiling ahead.", flush=True)
-    needs, done, rendering = ahead.needs(tasks), [], []
-
-    def measure(task: Task) -> None:
-        task.measure()
-        if task.code:
-            done.append(task)
-        else:
-            rendering.append(pool.submit(task.finish))
-
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        with ahead.compiling(b"".join(needs[task] for task in early or late), arch, quietly=False):
-            pass
-        with (
-            ahead.compiling(b"".join(needs.values()), arch, quietly=True)
-            if early
-            else nullcontext()
-        ):
-            for task in early:
-                measure(task)
-        for task in late:
-            measure(task)
-        return done + [future.result() for future in rendering]
+    return max([*codes, *(outcome.code for outcome in outcomes)], default=0)
 
 
 def _readable(paths: Sequence[Path], alone: bool) -> tuple[list[Notebook], list[int]]:
     """A notebook that cannot even be read counts as failed, and the others go on."""
-    found, codes = [], []
+    found = []
+    codes = []
     for path in paths:
         try:
             notebook = Notebook.read(path)
@@ -110,20 +70,21 @@ def _readable(paths: Sequence[Path], alone: bool) -> tuple[list[Notebook], list[
     return found, codes
 
 
-def _other_states(root: Path, known: index.States) -> dict[tuple[str, str], str]:
-    """The staleness of the reports that were there before."""
+def _other_states(root: Path, known: index.States) -> dict[tuple[str, str], State]:
+    """The states of the reports that were there before, and of those that a replay left unknown."""
 
-    def state(key: tuple[str, str]) -> str | None:
+    def state(key: tuple[str, str]) -> State | None:
+        card, study = key
         try:
-            notebook = Notebook.read(*notebooks.paths(root, [key[1]]))
-            recording = recordings.find(root, key[1], notebook.built_in)[key[0]]
+            notebook = Notebook.read(*notebooks.paths(root, [study]))
+            recording = recordings.find(root, study, notebook.built_in)[card]
         except (UsageError, KeyError):
             return None
-        return "stale" if rehearsal.is_stale(notebook, recording) else "current"
+        return dry_run.state(notebook, recording)
 
-    keys = [(path.parent.name, path.stem) for path in index.held(root / "reports")]
-    keys = [key for key in keys if key not in known]
-    return {key: found for key, found in zip(keys, cores.each(state, keys), strict=True) if found}
+    keys = [(page.parent.name, page.stem) for page in index.report_pages(root / "reports")]
+    keys = [key for key in keys if known.get(key, "unknown") == "unknown"]
+    return {key: found for key, found in zip(keys, thread_map(state, keys), strict=True) if found}
 
 
 def _tasks(notebook: Notebook, request: Request, root: Path, card: str | None) -> Iterator[Task]:
@@ -132,22 +93,24 @@ def _tasks(notebook: Notebook, request: Request, root: Path, card: str | None) -
     own = notebook.built_in or notebook.path.parent == notebooks.home(root).resolve()
     scratch = request.out or root / "build"
     base = scratch if changes or request.quick or request.out or not own else root
-    held = recordings.find(root, notebook.name, notebook.built_in)
+    recorded = recordings.find(root, notebook.name, notebook.built_in)
     if request.stale:
-        relevant = {name: path for name, path in held.items() if card in (None, name)}
-        if relevant and not any(rehearsal.staleness(notebook, path) for path in relevant.values()):
+        relevant = {name: path for name, path in recorded.items() if card in (None, name)}
+        if relevant and not any(dry_run.findings(notebook, path) for path in relevant.values()):
             return
     task = Task(notebook, changes, card or "cpu", base, scratch.resolve() / "drafts", request.quick)
     if card:
         yield task
         return
-    for name, path in held.items():
+    for name, path in recorded.items():
         yield replace(task, card=name, recording=path)
     if notebook.runs_on_cpu and not request.recorded:
         yield replace(task, base=scratch)
-    elif not held and request.names:  # It may measure on the CPU, or else will say what it lacks.
+    elif (
+        not recorded and request.names
+    ):  # It may measure on the CPU, or else will say what it lacks.
         if request.recorded:
             raise UsageError(f"{notebook.name} has no recording under data/.")
         yield replace(task, base=scratch)
-    elif not held:
+    elif not recorded:
         print(f"{notebook.name}: no recording, so no report.")

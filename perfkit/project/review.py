@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from perfkit import files
 from perfkit.errors import UsageError, unknown
-from perfkit.project import files
 from perfkit.report import markup, pages
-from perfkit.report.changes import Changes
-from perfkit.runs.changes import Pair
-from perfkit.runs.reading import load
+from perfkit.report.diff import Diff
+from perfkit.report.run import load
+from perfkit.runs.diff import Pair
 
 
 def show(path: Path, form: str, problem: str | None, mode: str | None) -> int:
@@ -28,23 +28,22 @@ def diff(
     paths = _paired(old, new)
     if page and page.exists() and not pages.is_ours(page):
         raise UsageError(f"{page} exists, and is no page of perfkit's. Choose another name.")
-    changes = Changes(
+    found = Diff(
         [Pair(name, *(load(p) if p else None for p in both)) for name, both in paths.items()], drift
     )
     if page:
-        first, rest = changes.answer(), changes.details()
-        body = f"<h1>What changed?</h1>{first.html}{changes.plot()._repr_html_()}{rest.html}"
-        files.replace(page, pages.page("What changed?", body))
+        content = found.answer() + found.plot().block() + found.details()
+        files.replace(page, pages.page("diff.html.j2", title="What changed?", content=content))
     if form == "csv":
-        print(markup.csv(changes.frame), end="")
+        print(markup.csv(found.frame), end="")
     else:
-        print(markup.comment(changes.summary) if form == "markdown" else changes.summary().text)
-    if fails and not changes.alarming:  # A check must not pass because it saw nothing.
-        if changes.frame["ratio"].isna().all():
+        print(markup.comment(found.summary) if form == "markdown" else found.summary().text)
+    if fails and not found.alarming:  # A check must not pass because it saw nothing.
+        if found.frame["ratio"].isna().all():
             raise UsageError("No row has a time in both runs, so nothing was checked.")
-        if cut := [pair.study for pair in changes.pairs if pair.new and not pair.new.complete]:
+        if cut := [pair.study for pair in found.pairs if pair.new and not pair.new.complete]:
             raise UsageError(f"The new run of {cut[0]} was cut off, so it was not wholly checked.")
-    return int(fails and changes.alarming)
+    return int(fails and found.alarming)
 
 
 def _paired(old: Path, new: Path) -> dict[str, tuple[Path | None, Path | None]]:

@@ -1,4 +1,4 @@
-"""One run of a notebook: measuring or replaying, and then putting its files in their places."""
+"""One run of a notebook: it measures or replays, and then puts its files in their places."""
 
 import glob
 import shlex
@@ -6,133 +6,118 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from perfkit import files
 from perfkit.errors import describe
-from perfkit.harness.study import Orders
-from perfkit.project import files
+from perfkit.project import index, recordings
+from perfkit.project.configuration import RunConfiguration
 from perfkit.project.execution import NotebookFailed, execute
 from perfkit.project.notebooks import Notebook
+from perfkit.project.staleness import Finding, State, state_of
 from perfkit.report import pages, verdicts
-from perfkit.runs import recordings
-from perfkit.runs.reading import load
-from perfkit.runs.records import HOST_MODES
+from perfkit.report.run import load
 
 
-@dataclass(eq=False)
+class Outcome(NamedTuple):
+    """A task's exit code, and the state of its report if it wrote one."""
+
+    code: int
+    state: State | None
+
+
+@dataclass(frozen=True)
 class Task:
     """It replays `recording`, or else measures, and writes under `base`.
 
-    A new recording waits in `drafts` until its notebook has run to the end. Afterwards `code` is
-    the exit code, and `state` says whether the report is "current" or "stale", if there is one.
+    A new recording waits in `drafts` until its notebook has run to the end.
     """
 
     notebook: Notebook
-    parameters: dict[str, Any]
+    parameters: dict[str, object]
     card: str
     base: Path
     drafts: Path
     quick: bool = False
     recording: Path | None = None
-    code: int = 0
-    state: str = ""
-    seconds: float = 0.0
-    mark: str = field(init=False, default_factory=lambda: uuid.uuid4().hex[:12])
 
     @property
     def name(self) -> str:
         return self.notebook.name
 
-    @property
-    def draft(self) -> Path:
-        return self.drafts / f"{self.name}.{self.mark}.jsonl"
+    def run(self) -> Outcome:
+        """Whatever goes wrong fails this task alone."""
+        draft = self.drafts / f"{self.name}.{uuid.uuid4().hex[:12]}.jsonl"
+        try:
+            return self._run(draft)
+        except Exception as error:
+            foreseen = isinstance(error, NotebookFailed)
+            self._warn(str(error) if foreseen else describe(error))
+            for kept in _starting_with(draft, "*"):
+                self._warn(f"what was measured is kept in {files.shown(kept)}.")
+            return Outcome(getattr(error, "exit_code", 1), None)
 
-    @property
-    def uses_host_clock(self) -> bool:
-        return bool(set((self.notebook.defaults() | self.parameters)["modes"]) & set(HOST_MODES))
-
-    def measure(self) -> None:
-        """Runs only the cells that measure. `finish` then renders their recording, with no GPU."""
-        with self._reporting():
-            self._execute(self.notebook.until_finished())
-            self.recording = self.draft
-
-    def finish(self) -> "Task":
-        page = self.base / "reports" / self.card / f"{self.name}.html"
-        with self._reporting():
-            executed, stale = self._execute(self.notebook)
-            text, measured = pages.render(executed, self.name), self.draft.exists()
-            source = self.draft if measured else self.recording
-            faults = verdicts.unexpected(load(source)) if source else []
-            with files.locked(self.drafts):
-                if measured:
-                    data = recordings.path_of(self.base, self.card, self.name)
-                    files.replace(data, self.draft.read_bytes())
-                files.replace(page, text)
-            self.draft.unlink(missing_ok=True)
-            self.code, self.state = int(bool(faults)), "stale" if stale else "current"
-        if self.state:
-            budget = self.notebook.budget_s
-            over = (
-                f", over its budget of {budget:g} s" if measured and self.seconds > budget else ""
-            )
-            print(
-                f"{self.name}: wrote {files.shown(page)} in {self.seconds:.0f} s{over}.", flush=True
-            )
-            for fault in faults:
-                print(f"{self.name}: {fault}.", file=sys.stderr)
-        return self
-
-    def _execute(self, notebook: Notebook) -> tuple[Any, bool]:
-        """The notebook with its outputs, and whether a replay found anything missing or changed."""
+    def _run(self, draft: Path) -> Outcome:
+        began = time.monotonic()
         if not self.recording:
             print(f"{self.name}: measuring on the {self.card}.", flush=True)
-        with tempfile.NamedTemporaryFile(prefix="perfkit-") as notes:
-            executed = execute(notebook, self.parameters, self._orders(notes.name))
-            if any(self._drafts("*.partial")):
-                raise NotebookFailed(
-                    "its study is unfinished: call study.finish() after the last sweep"
-                )
-            return executed, bool(notes.read())
+        with tempfile.NamedTemporaryFile(prefix="perfkit-") as file:
+            executed = execute(
+                self.notebook, self.parameters, self._configuration(draft, file.name)
+            )
+            findings = Finding.all_in(file.name)
+        if _starting_with(draft, "*.partial"):
+            message = "its study is unfinished: call study.finish() after the last sweep"
+            raise NotebookFailed(message)
+        report = pages.render(executed, self.name)
+        measured = draft.exists()
+        source = draft if measured else self.recording
+        run = load(source) if source else None
+        page = self.base / "reports" / self.card / f"{self.name}.html"
+        with files.locked(self.drafts):
+            if measured:
+                data = recordings.path_of(self.base, self.card, self.name)
+                files.replace(data, draft.read_bytes())
+            index.write_report(page, report, run)
+        draft.unlink(missing_ok=True)
 
-    def _orders(self, notes: str) -> Orders:
+        seconds = time.monotonic() - began
+        budget = self.notebook.budget_s
+        over = f", over its budget of {budget:g} s" if measured and seconds > budget else ""
+        print(f"{self.name}: wrote {files.shown(page)} in {seconds:.0f} s{over}.", flush=True)
+        faults = verdicts.unexpected(run) if run else []
+        for fault in faults:
+            self._warn(f"{fault}.")
+        return Outcome(int(bool(faults)), state_of(findings))
+
+    def _configuration(self, draft: Path, findings_to: str) -> RunConfiguration:
         if self.recording:
-            recording = str(self.recording.resolve())
-            return Orders(
-                replay_from=recording,
-                fresh=self.recording == self.draft,
-                notes_to=notes,
+            return RunConfiguration(
+                replay_from=str(self.recording.resolve()),
+                findings_to=findings_to,
                 quick=self.quick,
                 parameters=self.parameters,
             )
-        flags = ["--quick"] * self.quick
-        flags += [
-            word for key, value in self.parameters.items() for word in ("-p", f"{key}={value}")
-        ]
-        command = shlex.join(["perfkit", "report", self.name, *flags])
-        recorded = {**self.notebook.defaults(), **self.parameters, "command": command}
-        piped = not sys.stderr.isatty()
-        return Orders(record_to=str(self.draft), quick=self.quick, piped=piped, parameters=recorded)
+        command = ["perfkit", "report", self.name]
+        if self.quick:
+            command.append("--quick")
+        for key, value in self.parameters.items():
+            command += ["-p", f"{key}={value}"]
+        return RunConfiguration(
+            record_to=str(draft),
+            quick=self.quick,
+            piped=not sys.stderr.isatty(),
+            notebook=self.notebook.path_in_project,
+            parameters=self.notebook.defaults()
+            | self.parameters
+            | {"command": shlex.join(command)},
+        )
 
-    def _drafts(self, ending: str) -> Iterator[Path]:
-        return iter(self.drafts.glob(glob.escape(self.draft.name) + ending))
+    def _warn(self, message: str) -> None:
+        print(f"{self.name}: {message}", file=sys.stderr)
 
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        """Whatever goes wrong inside fails this task alone."""
-        began = time.monotonic()
-        try:
-            yield
-        except Exception as error:
-            foreseen, self.code = isinstance(error, NotebookFailed), getattr(error, "exit_code", 1)
-            print(f"{self.name}: {error if foreseen else describe(error)}", file=sys.stderr)
-            for kept in self._drafts("*"):
-                print(
-                    f"{self.name}: what was measured is kept in {files.shown(kept)}.",
-                    file=sys.stderr,
-                )
-        self.seconds += time.monotonic() - began
+
+def _starting_with(path: Path, ending: str) -> list[Path]:
+    return list(path.parent.glob(glob.escape(path.name) + ending))

@@ -1,4 +1,7 @@
-"""Plots, tables and pages. Notebooks use the names here for their own prose and figures."""
+"""Tables, plots, pages, and the run that displays itself.
+
+Notebooks use the names here for their own prose and figures.
+"""
 
 from perfkit.report.charts import heat_maps, stacked_bars
 from perfkit.report.figures import figure

@@ -1,7 +1,6 @@
 """Figures of a notebook's own tables: heat maps, and bars made of parts."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -9,13 +8,11 @@ import pandas as pd
 from perfkit.report import figures
 from perfkit.report.figures import COLOURS, INK, Figure, literal
 from perfkit.report.markup import number
-
-if TYPE_CHECKING:
-    from perfkit.runs.run import Run
+from perfkit.runs.data import RunData
 
 
 def heat_maps(
-    run: "Run", title: str, mode: str, tables: Mapping[str, pd.DataFrame], unit: str = ""
+    run: RunData, title: str, mode: str, tables: Mapping[str, pd.DataFrame], unit: str = ""
 ) -> Figure:
     """A panel for each table, all on one scale from zero, in which darker is larger."""
     values = np.concatenate([[], *(table.to_numpy(float).ravel() for table in tables.values())])
@@ -23,7 +20,8 @@ def heat_maps(
         return figures.empty(run, title, mode, figures.NO_ROWS)
     made, panels = figures.figure(run, title, mode, len(tables), 2.3, 3)
     for panel, (name, table) in zip(panels, tables.items(), strict=True):
-        cells, scale = table.to_numpy(float), (min(np.nanmin(values), 0), np.nanmax(values))
+        cells = table.to_numpy(float)
+        scale = min(np.nanmin(values), 0), np.nanmax(values)
         panel.imshow(cells, cmap="Blues", aspect="auto", alpha=0.6, clim=scale)
         for (row, col), value in np.ndenumerate(cells):
             panel.text(col, row, literal(number(value, unit)), ha="center", va="center", fontsize=9)
@@ -36,7 +34,7 @@ def heat_maps(
 
 
 def stacked_bars(
-    run: "Run", title: str, mode: str, tables: Mapping[str, pd.DataFrame], unit: str = "µs"
+    run: RunData, title: str, mode: str, tables: Mapping[str, pd.DataFrame], unit: str = "µs"
 ) -> Figure:
     """A panel for each table, with a bar for each of its rows, whose parts are the columns."""
     parts = list(dict.fromkeys(part for table in tables.values() for part in table))
@@ -46,7 +44,8 @@ def stacked_bars(
     height = 0.75 + 0.24 * max(map(len, tables.values()))
     made, panels = figures.figure(run, title, mode, len(tables), height)
     for panel, (name, table) in zip(panels, tables.items(), strict=True):
-        sizes, totals = table.astype(float).fillna(0), table.astype(float).sum(axis=1, min_count=1)
+        sizes = table.astype(float).fillna(0)
+        totals = table.astype(float).sum(axis=1, min_count=1)
         places = range(len(table))
         for part, starts in (sizes.cumsum(axis=1) - sizes).items():
             panel.barh(places, sizes[part], left=starts, color=colours[part], edgecolor="white")

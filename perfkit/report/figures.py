@@ -8,7 +8,7 @@ import math
 import textwrap
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib.figure
 import matplotlib.ticker
@@ -19,15 +19,14 @@ from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from perfkit.report import verdicts
-from perfkit.report.markup import printable
-
-if TYPE_CHECKING:
-    from perfkit.runs.run import Run
+from perfkit.report.markup import Block, Highlights, printable
+from perfkit.runs.data import RunData
 
 WIDTH_INCHES = 9
 DPI = 120
-GREY, INK = "#8a8a8a", "#333333"
-# Okabe and Ito's colours and then Tol's, which readers with colour blindness can tell apart.
+GREY = "#8a8a8a"
+INK = "#333333"
+# These are Okabe and Ito's colours and then Tol's, which colour-blind readers can tell apart.
 COLOURS = ["#56b4e9", "#0072b2", "#009e73", "#e69f00", "#d55e00", "#cc79a7", "#332288", "#999933"]
 MARKERS = "osD^vP"
 NO_ROWS = "No row was timed."
@@ -39,7 +38,16 @@ class Figure(matplotlib.figure.Figure):
     description = ""
 
     def _repr_html_(self) -> str:
-        image, drawable = io.BytesIO(), get_font(findfont("sans")).get_charmap()
+        return self.block().html
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
+        block = self.block()
+        return {"text/html": block.html, **block._repr_mimebundle_()}
+
+    def block(self) -> Block:
+        """Draws the figure, as a block that has only HTML."""
+        image = io.BytesIO()
+        drawable = get_font(findfont("sans")).get_charmap()
         letters = {ord(letter) for text in self.findobj(Text) for letter in text.get_text()}
         if letters - {ord("\n")} <= drawable.keys():
             kind = "png"
@@ -49,8 +57,13 @@ class Figure(matplotlib.figure.Figure):
             as_text = matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "perfkit"})
             with as_text, warnings.catch_warnings(action="ignore"):
                 self.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
-        source = f"data:image/{kind};base64,{base64.b64encode(image.getvalue()).decode()}"
-        return f'<img style="max-width:100%" alt="{html.escape(self.description)}" src="{source}">'
+        encoded = base64.b64encode(image.getvalue()).decode()
+        attributes = (
+            f'alt="{html.escape(self.description)}" src="data:image/{kind};base64,{encoded}"'
+        )
+        highlights = Highlights(figure_alt=self.description, figure_png=encoded)
+        tag = f'<img style="max-width:100%" {attributes}>'
+        return Block(tag, highlights=highlights if kind == "png" else {})
 
 
 def literal(text: str) -> str:
@@ -59,7 +72,7 @@ def literal(text: str) -> str:
 
 
 def figure(
-    run: "Run", title: str, mode: str, panels: int = 1, height: float = 3.4, columns: int = 2
+    run: RunData, title: str, mode: str, panels: int = 1, height: float = 3.4, columns: int = 2
 ) -> tuple[Figure, list[Axes]]:
     """A figure whose title names the card and the mode, and its panels, each `height` inches."""
     description = f"{title} · {run.card}" + (f", {mode}" if mode else "")
@@ -86,7 +99,7 @@ def blank(
     return made, axes
 
 
-def empty(run: "Run", title: str, mode: str, why: str) -> Figure:
+def empty(run: RunData, title: str, mode: str, why: str) -> Figure:
     made, (panel,) = figure(run, title, mode, height=0.3)
     panel.axis("off")
     panel.text(0, 0.5, why, color=GREY)
@@ -94,9 +107,9 @@ def empty(run: "Run", title: str, mode: str, why: str) -> Figure:
     return made
 
 
-def styles(run: "Run") -> dict[str, dict[str, Any]]:
+def styles(run: RunData) -> dict[str, dict[str, Any]]:
     """Each variant's colour and marker. One that is only ever a baseline is grey."""
-    entries = run._whole._entries
+    entries = run.whole.entries
     others = dict.fromkeys(name for entry in entries for name in list(entry.variants)[1:])
     found = {entry.baseline: {"color": GREY, "marker": "o"} for entry in entries}
     looks = itertools.cycle(itertools.product(MARKERS, COLOURS))

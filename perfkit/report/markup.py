@@ -6,8 +6,8 @@ import numbers
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypedDict
 
 import pandas as pd
 
@@ -16,6 +16,23 @@ MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|$~&#!@]|(?<![^\W_])_|_(?![^\W_])|^[-+=
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 # GitHub takes 65,536 characters in a comment.
 COMMENT_LENGTH = 60_000
+# A block's highlights go into a notebook's outputs under this MIME type, which no viewer shows.
+HIGHLIGHTS_TYPE = "application/vnd.perfkit.highlights+json"
+
+
+class Highlights(TypedDict, total=False):
+    """What the index may show of a report. `figure_png` is in base64."""
+
+    answer: str
+    verdict: str
+    figure_alt: str
+    figure_png: str
+
+
+class Displayable(Protocol):
+    """Anything that a notebook can show as HTML."""
+
+    def _repr_html_(self) -> str: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +42,7 @@ class Block:
     html: str = ""
     markdown: str = ""
     text: str = ""
+    highlights: Highlights = field(default_factory=Highlights, compare=False)
 
     def __add__(self, other: "Block") -> "Block":
         def joined(first: str, second: str) -> str:
@@ -34,6 +52,7 @@ class Block:
             self.html + other.html,
             joined(self.markdown, other.markdown),
             joined(self.text, other.text),
+            other.highlights | self.highlights,
         )
 
     def __repr__(self) -> str:
@@ -43,9 +62,12 @@ class Block:
         # The class keeps JupyterLab from reading dollar signs as mathematics.
         return f'<div class="perfkit tex2jax_ignore mathjax_ignore">{self.html}</div>'
 
+    def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
+        return {HIGHLIGHTS_TYPE: self.highlights} if self.highlights else {}
+
 
 def number(value: Any, unit: str = "") -> str:
-    """Three significant digits, or a whole number, or a dash where there is no figure."""
+    """Three significant digits, or a whole number, or a dash where there is no value."""
     if value is None or math.isnan(value):
         return NOTHING
     if isinstance(value, numbers.Integral) or 99.95 <= abs(value) < 1e15:
@@ -58,7 +80,7 @@ def printable(text: str) -> str:
     return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def _line(text: Any) -> str:
+def _line(text: object) -> str:
     return printable(" ".join(str(text).split()))
 
 
@@ -74,13 +96,14 @@ def _markdown(text: str) -> str:
     return re.sub(r"^(\d+)([.)] )", r"\1\\\2", escaped)  # It would start a numbered list.
 
 
-def say(text: str, kind: str = "") -> Block:
-    """A paragraph. `kind` may be "answer", "warning" or "note"."""
+def say(text: str, kind: Literal["", "answer", "warning", "note"] = "") -> Block:
+    """A paragraph. A report's first answer is its headline in the index."""
     text = _line(text)
     if kind == "warning":
         text = f"Warning: {text}"
     style = f' class="{html.escape(kind)}"' if kind else ""
-    return Block(f"<p{style}>{html.escape(text)}</p>", _markdown(text), text)
+    highlights = Highlights(answer=text) if kind == "answer" else Highlights()
+    return Block(f"<p{style}>{html.escape(text)}</p>", _markdown(text), text, highlights)
 
 
 def heading(text: str) -> Block:
@@ -98,12 +121,14 @@ def bullets(items: Iterable[str], kind: str = "") -> Block:
         + "</ul>",
         "\n".join(f"- {_markdown(line)}" for line in lines),
         "\n".join(f"- {line}" for line in lines),
+        Highlights(verdict=lines[0]) if kind == "verdict" else Highlights(),
     )
 
 
-def fold(title: str, inside: Any) -> Block:
+def fold(title: str, inside: Displayable) -> Block:
     """A block or a figure that the reader opens by clicking on its title."""
-    inside = inside if isinstance(inside, Block) else Block(inside._repr_html_())
+    if not isinstance(inside, Block):
+        inside = Block(inside._repr_html_())
     summary = f"<details><summary>{html.escape(_line(title))}</summary>"
     return Block(
         f"{summary}{inside.html}</details>",
@@ -112,21 +137,21 @@ def fold(title: str, inside: Any) -> Block:
     )
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return number(value) if value is None or isinstance(value, numbers.Real) else _line(value)
 
 
-def table(rows: pd.DataFrame | Iterable[Mapping[str, Any]], group: int = 0) -> Block:
+def table(rows: pd.DataFrame | Iterable[Mapping[str, object]], group: int = 0) -> Block:
     """A table. In its first `group` columns, a value that repeats the row above is left out."""
     frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(list(rows), dtype=object)
     if frame.empty:
         return Block()
     head = [_line(name) for name in frame.columns]
     cells = [[_cell(value) for value in row] for row in frame.astype(object).to_numpy().tolist()]
-    figure = re.compile(rf"[-+]?\d[\d,.e+-]*\s?\S{{0,4}}( \(.*\))?|{NOTHING}|")
-    right = [all(figure.fullmatch(row[at]) for row in cells) for at in range(len(head))]
+    numeric = re.compile(rf"[-+]?\d[\d,.e+-]*\s?\S{{0,4}}( \(.*\))?|{NOTHING}|")
+    right = [all(numeric.fullmatch(row[at]) for row in cells) for at in range(len(head))]
     body = [
         [
             "" if i and at < group and row[: at + 1] == cells[i - 1][: at + 1] else c
@@ -137,7 +162,7 @@ def table(rows: pd.DataFrame | Iterable[Mapping[str, Any]], group: int = 0) -> B
 
     def html_row(row: list[str], tag: str) -> str:
         rule = ' class="first"' if tag == "td" and any(row[:group]) else ""
-        sides = ["right" if is_figure else "left" for is_figure in right]
+        sides = ["right" if is_numeric else "left" for is_numeric in right]
         parts = zip(row, sides, strict=True)
         inner = "".join(f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for c, s in parts)
         return f"<tr{rule}>{inner}</tr>"
@@ -151,7 +176,7 @@ def table(rows: pd.DataFrame | Iterable[Mapping[str, Any]], group: int = 0) -> B
 
     rows_html = "".join(html_row(row, "td") for row in body)
     escaped = [[_markdown(cell) for cell in row] for row in [head, *body]]
-    escaped.insert(1, ["--:" if is_figure else "---" for is_figure in right])
+    escaped.insert(1, ["--:" if is_numeric else "---" for is_numeric in right])
     return Block(
         f'<div class="table"><table><thead>{html_row(head, "th")}</thead>'
         f"<tbody>{rows_html}</tbody></table></div>",
@@ -171,10 +196,11 @@ def comment(make: Callable[[int | None], Block]) -> str:
 def csv(frame: pd.DataFrame) -> str:
     """Unrounded. A spreadsheet would run text that starts like a formula, so that gets a `'`."""
 
-    def guarded(value: Any) -> Any:
+    def guarded(value: object) -> object:
         if not isinstance(value, str):
             return value
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+        like_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{printable(value)}" if like_formula else printable(value)
 
     return str(frame.astype(object).map(guarded).to_csv(index=False, lineterminator="\n"))
 

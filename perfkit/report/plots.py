@@ -1,7 +1,7 @@
 """`run.plot`: the figures that every study has."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,11 +10,9 @@ from matplotlib.axes import Axes
 from perfkit.report import figures
 from perfkit.report.figures import GREY, INK, NO_ROWS, Figure, literal
 from perfkit.report.markup import number
+from perfkit.runs.data import RunData
 from perfkit.runs.frame import KEY
-from perfkit.runs.records import MODES
-
-if TYPE_CHECKING:
-    from perfkit.runs.run import Run
+from perfkit.spec.terms import MODES, Mode
 
 PROBLEM_MARKERS = "osD^vPX*<>"
 ROOF_TITLES = {"dram_read": "DRAM read", "dram_copy": "DRAM copy", "l2": "L2", "fp32": "FP32"}
@@ -29,11 +27,12 @@ def modes_of(rows: pd.DataFrame) -> str:
 class Plots:
     """Each method gives a matplotlib figure. Without a `mode`, rows use their headline mode."""
 
-    def __init__(self, run: "Run") -> None:
-        self._run, self._styles = run, figures.styles(run)
+    def __init__(self, run: RunData) -> None:
+        self._run = run
+        self._styles = figures.styles(run)
 
-    def _rows(self, mode: str | None) -> pd.DataFrame:
-        self._run._names("mode", mode)
+    def _rows(self, mode: Mode | None) -> pd.DataFrame:
+        self._run.checked_names("mode", mode)
         frame = self._run.frame
         chosen = frame["mode"] == mode if mode else frame["headline"]
         return frame[chosen & (frame["status"] == "ok")]
@@ -49,7 +48,7 @@ class Plots:
         if rows.empty:
             return figures.empty(self._run, title, "", NO_ROWS)
         problems = list(rows.groupby("problem", sort=False))
-        band = max(2 * len(shape.split()) for shape in rows["shape"])  # The room for its label.
+        band = max(2 * len(shape.split()) for shape in rows["shape"])  # Its label needs this room.
         lines = max(
             part["shape"].nunique() * max(part["variant"].nunique() + 1, band)
             for _, part in problems
@@ -57,7 +56,8 @@ class Plots:
         height = min(max(0.75 + 0.095 * lines, 1.7), 14)
         made, panels = figures.figure(self._run, title, modes_of(rows), len(problems), height)
         for panel, (problem, part) in zip(panels, problems, strict=True):
-            shapes, names = list(part["shape"].unique()), list(part["variant"].unique())
+            shapes = list(part["shape"].unique())
+            names = list(part["variant"].unique())
             pitch = 1 / (len(names) + 1)
             for at, name in enumerate(names):
                 own = part[part["variant"] == name]
@@ -74,9 +74,12 @@ class Plots:
         return made
 
     def _legend(self, made: Figure, rows: pd.DataFrame, *more: tuple[str, dict[str, Any]]) -> None:
-        mixed, labels = rows["mode"].nunique() > 1 and rows["headline"].all(), {}
+        mixed = rows["mode"].nunique() > 1 and rows["headline"].all()
+        labels = {}
         for name, own in rows.groupby("variant", sort=False):
-            notes = ["probe"] * ("probe" in set(own["role"])) + [modes_of(own)] * bool(mixed)
+            notes = ["probe"] if "probe" in set(own["role"]) else []
+            if mixed:
+                notes.append(modes_of(own))
             labels[name] = f"{name} ({', '.join(notes)})" if notes else name
         plain = [name for name in labels if self._styles[name]["color"] == GREY]
         looks = [(label, self._styles[name]) for name, label in labels.items() if name not in plain]
@@ -85,7 +88,7 @@ class Plots:
             looks.insert(0, (label, self._styles[plain[0]]))
         figures.legend(made, [*looks, *more])
 
-    def speedup(self, mode: str | None = None) -> Figure:
+    def speedup(self, mode: Mode | None = None) -> Figure:
         """Each variant's speedup over the baseline, with its interval."""
         rows = self._rows(mode).dropna(subset=["speedup"])
         alone = (rows["variant"] == rows["baseline"]).all()
@@ -108,7 +111,7 @@ class Plots:
         shown = rows if alone else rows[rows["variant"] != rows["baseline"]]
         return self._by_shape("Speedup, with 95% intervals", shown, draw, finish)
 
-    def throughput(self, mode: str | None = None) -> Figure:
+    def throughput(self, mode: Mode | None = None) -> Figure:
         """Each variant's GB/s, beside the measured roof."""
 
         def draw(
@@ -134,11 +137,14 @@ class Plots:
         roofs = self._run.roofs["value"]
         drams = roofs.reindex(["dram_read", "dram_copy"]).dropna()
         names = [drams.idxmax()] if len(drams) else []
-        return {name: roofs[name] for name in names + ["l2"] * ("l2" in set(rows["roof"]))}
+        if "l2" in set(rows["roof"]):
+            names.append("l2")
+        return {name: roofs[name] for name in names}
 
-    def roofline(self, mode: str | None = None) -> Figure:
+    def roofline(self, mode: Mode | None = None) -> Figure:
         """Each row's rate of operations against its operations per byte, under the roofs."""
-        title, timed = "Roofline", self._rows(mode)
+        title = "Roofline"
+        timed = self._rows(mode)
         rows = timed[(timed["flops"] > 0) & (timed["bytes"] > 0)]
         if rows.empty:
             why = (
@@ -165,10 +171,12 @@ class Plots:
         return made
 
     def _draw_roofs(self, panel: Axes, rows: pd.DataFrame) -> None:
-        roofs, intensity = self._run.roofs["value"], rows["flops"] / rows["bytes"]
-        units = dict.fromkeys(entry.sweep["unit"] for entry in self._run._entries)
+        roofs = self._run.roofs["value"]
+        intensity = rows["flops"] / rows["bytes"]
+        units = dict.fromkeys(entry.sweep["unit"] for entry in self._run.entries)
         peaks = {unit: roofs[unit] for unit in units if unit in roofs}
-        bandwidths, top = self._bandwidths(rows), max(peaks.values(), default=np.inf)
+        bandwidths = self._bandwidths(rows)
+        top = max(peaks.values(), default=np.inf)
         ridges = [peak / rate for peak in peaks.values() for rate in bandwidths.values()]
         left, right = min([intensity.min(), *ridges]) / 2, max([intensity.max(), *ridges]) * 3
         text: dict[str, Any] = {"fontsize": 8.5, "color": INK, "textcoords": "offset points"}
@@ -176,7 +184,8 @@ class Plots:
             x = np.array([left, min(top / rate, right)])
             panel.plot(x, rate * x, color=INK, linestyle=dashes, linewidth=1.2)
             middle = x[0] ** 0.25 * x[1] ** 0.75
-            label, above = f"{ROOF_TITLES[name]}, {number(rate)} GB/s", name == "l2"
+            label = f"{ROOF_TITLES[name]}, {number(rate)} GB/s"
+            above = name == "l2"
             side = {"xytext": (-8, 4), "ha": "right"} if above else {"xytext": (6, -10)}
             panel.annotate(label, (middle, rate * middle), **side, **text)
         for unit, peak in peaks.items():
@@ -187,7 +196,8 @@ class Plots:
 
     def modes(self) -> Figure:
         """Each variant's time in every mode, with a panel for each shape."""
-        title, rows = "Time per launch in each mode", self._run.frame.query("status == 'ok'")
+        title = "Time per launch in each mode"
+        rows = self._run.frame.query("status == 'ok'")
         if rows.empty:
             return figures.empty(self._run, title, "", NO_ROWS)
         cases = list(rows.groupby(["problem", "shape"], sort=False))
@@ -200,7 +210,8 @@ class Plots:
                 bars = panel.bar(
                     x, own["median_us"], 0.95 * width, color=self._styles[name]["color"]
                 )
-                times, upright = [number(us) for us in own["median_us"]], 90 * (width < 0.2)
+                times = [number(us) for us in own["median_us"]]
+                upright = 90 if width < 0.2 else 0
                 panel.bar_label(bars, times, fontsize=8, padding=2, rotation=upright)
             panel.margins(y=0.12)
             panel.set_xticks(range(len(modes)), modes)
@@ -210,9 +221,10 @@ class Plots:
         self._legend(made, rows)
         return made
 
-    def noise(self, mode: str | None = None) -> Figure:
+    def noise(self, mode: Mode | None = None) -> Figure:
         """Every sample against its row's median, in the order of the rounds."""
-        title, rows = "Noise: each sample against its row's median", self._rows(mode)
+        title = "Noise: each sample against its row's median"
+        rows = self._rows(mode)
         samples = self._run.samples.merge(rows[[*KEY, "clock", "median_us"]], on=[*KEY, "clock"])
         if samples.empty:
             return figures.empty(self._run, title, "", NO_ROWS)
@@ -222,7 +234,8 @@ class Plots:
         made, panels = figures.figure(self._run, title, modes_of(rows), len(groups), 1.5, 3)
         for panel, (name, own) in zip(panels, groups, strict=True):
             # Outliers are drawn on the edge rather than left out.
-            off, colour = own["off"].clip(-limit, limit), self._styles[name]["color"]
+            off = own["off"].clip(-limit, limit)
+            colour = self._styles[name]["color"]
             panel.plot(own["round"], off, ".", markersize=3, alpha=0.6, color=colour)
             panel.set_ylim(-1.1 * limit, 1.1 * limit)
             panel.set_title(literal(str(name)), loc="left", fontsize=9, color=INK)

@@ -1,21 +1,22 @@
 """`run.section`: the parts of a report, in the order that a report has them."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 
 from perfkit.report import verdicts
 from perfkit.report.markup import NOTHING, Block, bullets, fold, number, say, table
-from perfkit.runs.records import GPU_MODES
+from perfkit.report.plots import Plots
+from perfkit.runs.data import RunData
+from perfkit.runs.versus import Versus
+from perfkit.spec.terms import GPU_MODES
 
-if TYPE_CHECKING:
-    from perfkit.runs.run import Run
-    from perfkit.runs.versus import Versus
-
+Row = Mapping[str, Any]
 LAUNCH_FACTS = ("blocks", "threads", "registers", "local_bytes")
 
 
-def _ratio(row: Any) -> str:
+def _ratio(row: Row) -> str:
     if pd.isna(row["speedup"]):
         return NOTHING
     if row["verdict"] == "baseline":
@@ -23,17 +24,13 @@ def _ratio(row: Any) -> str:
     return f"{row['speedup']:.2f}× ({row['speedup_low']:.2f}–{row['speedup_high']:.2f})"
 
 
-def _share(row: Any) -> str:
+def _share(row: Row) -> str:
     if pd.isna(row["roof_share"]):
         return NOTHING
     return f"{row['roof_share']:.0%}" + (" (above the roof!)" if row["above_roof"] else "")
 
 
-def _whole(value: Any) -> int | None:
-    return value if isinstance(value, int) else None
-
-
-def versus(found: "Versus") -> Block:
+def versus(found: Versus) -> Block:
     rows = (
         {
             **{name: row[name] for name in ("problem", "shape", "variant")},
@@ -51,8 +48,9 @@ def versus(found: "Versus") -> Block:
 class Sections:
     """Each method gives a block that displays itself, and has `.markdown` and `.text`."""
 
-    def __init__(self, run: "Run") -> None:
-        self._run, self._frame = run, run.frame
+    def __init__(self, run: RunData) -> None:
+        self._run = run
+        self._frame = run.frame
         self._headlines = run.frame[run.frame["headline"]]
 
     def summary(self, every_mode: bool = False, most: int | None = None) -> Block:
@@ -73,7 +71,8 @@ class Sections:
         commit = f", commit {info['commit']}" if info.get("commit") else ""
         where = f"Recorded on {self._run.card}" if info.get("card") else "Nothing was measured"
         notes = (say(text, "warning") for text in verdicts.warnings(self._run))
-        return sum(notes, say(f"{where}, {when}{commit}.", "note"))
+        unknown = verdicts.unknown_staleness(self._run)
+        return sum(notes, say(f"{where}, {when}{commit}. {unknown}", "note"))
 
     def verdict(self) -> Block:
         """For each problem: the fastest variant, its worst shape, and its share of the roof."""
@@ -86,7 +85,7 @@ class Sections:
         rows = (
             {
                 **{name: row[name] for name in ("problem", "shape", "variant")},
-                "mode": row["mode"] + " (held)" * (row["clock"] == "held"),
+                "mode": f"{row['mode']} (held)" if row["clock"] == "held" else row["mode"],
                 "µs": row["median_us"],
                 "GB/s": row["gb_s"],
                 "of roof": _share(row),
@@ -100,13 +99,13 @@ class Sections:
         own = self._frame[self._frame["variant"].isin(self._own_tolerances())]
         notes = dict.fromkeys(own["variant"] + " has a tolerance of its own: " + own["tolerance"])
         left = len(frame) - len(frame[:most])
-        more = [f"{left:,} more rows are left out."] * bool(left)
+        more = [f"{left:,} more rows are left out."] if left else []
         return (
             table(rows, 2) + self.caveat() + bullets([*more, *self._reasons(frame)[:most], *notes])
         )
 
     def _own_tolerances(self) -> set[str]:
-        declared = (each for entry in self._run._entries for each in entry.variants.values())
+        declared = (each for entry in self._run.entries for each in entry.variants.values())
         return {each["name"] for each in declared if each.get("tolerance")}
 
     @staticmethod
@@ -120,12 +119,13 @@ class Sections:
     def variants(self) -> Block:
         """What each variant's docstring says of it. One that every problem shares is told once."""
         owners: dict[tuple[str, str], dict[str, None]] = {}
-        for entry in self._run._entries:
+        for entry in self._run.entries:
             for name, each in entry.variants.items():
-                notes = ["baseline"] * (name == entry.baseline) + [each["role"]] * (
-                    each["role"] != "kernel"
-                )
-                notes += ["with untimed preparation"] * each["prepared"]
+                notes = ["baseline"] if name == entry.baseline else []
+                if each["role"] != "kernel":
+                    notes.append(each["role"])
+                if each["prepared"]:
+                    notes.append("with untimed preparation")
                 label = f"{name} ({', '.join(notes)})" if notes else name
                 owners.setdefault((label, each["about"]), {})[entry.problem] = None
         everyone = self._frame["problem"].nunique()
@@ -185,7 +185,8 @@ class Sections:
 
     def losses(self) -> Block:
         """Where our kernels are behind the baseline or a peer, and what has no time."""
-        run, rows = self._run, self._headlines
+        run = self._run
+        rows = self._headlines
         behind = rows[(rows["verdict"] == "regressed") & (rows["role"] == "kernel")]
         items = [
             f"{row['variant']} is slower than {row['baseline']} "
@@ -206,7 +207,7 @@ class Sections:
     def appendix(self) -> Block:
         """Folded: noise, the full table, registers and spills, the environment and the command."""
         return (
-            fold("Noise", self._run.plot.noise())
+            fold("Noise", Plots(self._run).noise())
             + fold("Every row", self.table(every_mode=True))
             + fold("Registers and spills", self.registers())
             + fold("Environment", self.environment())
@@ -220,8 +221,8 @@ class Sections:
         known = set(zip(artifacts["problem"], artifacts["variant"], strict=True))
         others = [
             {"problem": entry.problem, "shape": entry.text, "variant": name}
-            | {fact.replace("_", " "): _whole(kernel.get(fact)) for fact in LAUNCH_FACTS}
-            for entry in self._run._entries
+            | {fact.replace("_", " "): kernel.get(fact) for fact in LAUNCH_FACTS}
+            for entry in self._run.entries
             for name, gate in entry.gates.items()
             if (entry.problem, name) not in known
             for kernel in gate.get("launched") or ()
@@ -234,7 +235,8 @@ class Sections:
         return (found if found.html else say("No GPU kernel was recorded.")) + self.caveat()
 
     def environment(self) -> Block:
-        info, entries = self._run.info, self._run._entries
+        info = self._run.info
+        entries = self._run.entries
         card = info.get("card") or {}
         facts = {"device": self._run.card}
         if card:
@@ -251,9 +253,10 @@ class Sections:
         facts["roofs"] = "; ".join(f"{name} {number(r['value'])} {r['unit']}" for name, r in roofs)
         for setting in ("rounds", "warmup", "seed"):
             facts[setting] = ", ".join(dict.fromkeys(str(e.sweep[setting]) for e in entries))
+        facts["method version"] = str(info.get("method") or "")
         facts["command"] = (info.get("parameters") or {}).get("command", "")
         return table({"fact": name, "value": value} for name, value in facts.items() if value)
 
 
-def _why_none(row: Any) -> str:
+def _why_none(row: Row) -> str:
     return "probe" if row["role"] == "probe" else "no baseline"

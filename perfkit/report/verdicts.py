@@ -1,16 +1,14 @@
 """A run's findings in sentences. Every number and word of direction comes from its frame."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from perfkit import stats
 from perfkit.report.markup import number
-from perfkit.runs.records import EMULATION, HEADLINE_MODES
-
-if TYPE_CHECKING:
-    from perfkit.runs.run import Run
+from perfkit.runs.data import RunData
+from perfkit.runs.records import EMULATION
+from perfkit.spec.terms import HEADLINE_MODES
 
 ROOFS = {"dram_read": "DRAM", "dram_copy": "DRAM", "l2": "cache", "fp32": "FP32"}
 
@@ -24,12 +22,13 @@ def cases(rows: pd.DataFrame) -> list[str]:
     return list(dict.fromkeys(rows["variant"] + " at " + rows["problem"] + " " + rows["shape"]))
 
 
-def unexpected(run: "Run") -> list[str]:
+def unexpected(run: RunData) -> list[str]:
     """The rows that make `perfkit report` exit 1: wrong variants, and faults that passed."""
     found = []
-    for entry in run._entries:  # Not the frame, where a later sweep's row may hide an earlier one.
+    for entry in run.entries:  # In the frame, a later sweep's row could hide an earlier one.
         for name, gate in entry.gates.items():
-            faulty, case = entry.variants[name]["faulty"], f"{name} at {entry.problem} {entry.text}"
+            faulty = entry.variants[name]["faulty"]
+            case = f"{name} at {entry.problem} {entry.text}"
             if gate["status"] == "failed" and not faulty:
                 found.append(f"{case} failed its gate")
             elif gate["status"] == "ok" and faulty:
@@ -37,25 +36,32 @@ def unexpected(run: "Run") -> list[str]:
     return found
 
 
-def caveat(run: "Run") -> str:
+def caveat(run: RunData) -> str:
     """What every table, figure and verdict of ranks that shared a card must say."""
-    return EMULATION if any(entry.emulated for entry in run._entries) else ""
+    return EMULATION if any(entry.emulated for entry in run.entries) else ""
 
 
-def doubts(run: "Run") -> Iterator[str]:
+def unknown_staleness(run: RunData) -> str:
+    """Says so if a change to the code could go unnoticed."""
+    declared = (each for entry in run.entries for each in entry.variants.values())
+    reason = next((each["unknown"] for each in declared if each.get("unknown")), None)
+    return f"Whether the code has changed since is unknown: {reason}." if reason else ""
+
+
+def doubts(run: RunData) -> Iterator[str]:
     """What disturbed the measuring."""
     if not run.complete:
         yield "this run is incomplete: it was cut off."
-    throttled = [entry for entry in run._entries if entry.conditions.get("throttled")]
+    throttled = [entry for entry in run.entries if entry.conditions.get("throttled")]
     if throttled:
         reasons = sorted({why for entry in throttled for why in entry.conditions["throttled"]})
         where = listed([f"{entry.problem} {entry.text}" for entry in throttled])
         yield f"the card was throttled ({', '.join(reasons)}) during {where}."
-    if others := max((entry.conditions.get("others") or 0 for entry in run._entries), default=0):
+    if others := max((entry.conditions.get("others") or 0 for entry in run.entries), default=0):
         yield f"{others} other process{'es were' if others > 1 else ' was'} using the card."
 
 
-def warnings(run: "Run") -> Iterator[str]:
+def warnings(run: RunData) -> Iterator[str]:
     """Reasons not to take the numbers at their word."""
     frame = run.frame
     yield from doubts(run)
@@ -72,7 +78,7 @@ def warnings(run: "Run") -> Iterator[str]:
     absent = frame[frame["reason"] == "not in the recording"]
     if len(absent):
         yield f"the recording lacks {len(absent)} of the rows asked for: {listed(cases(absent))}."
-    if fixed := [entry.problem for entry in run._entries if entry.cost.get("same_draws")]:
+    if fixed := [entry.problem for entry in run.entries if entry.case.get("same_draws")]:
         yield (
             f"the inputs of {listed(list(dict.fromkeys(fixed)))} do not depend on `rng`, so the "
             "gate cannot see a remembered answer."
@@ -88,7 +94,8 @@ def verdict(problem: str, rows: pd.DataFrame) -> str:
     skipped = rows[rows["status"] == "skipped"]
     for reason, own in list(skipped.groupby("reason", sort=False))[:3]:
         parts.append(f"Skipped {listed(own['variant'].unique().tolist())}: {reason}.")
-    parts += [EMULATION] * bool(rows["emulated"].any())
+    if rows["emulated"].any():
+        parts.append(EMULATION)
     return f"{problem}: {' '.join(parts)}"
 
 
@@ -101,12 +108,12 @@ def _ranking(timed: pd.DataFrame, rows: pd.DataFrame) -> Iterator[str]:
     here = rivals[rivals["mode"] == mode]
     best = _best(here[~here["pdl"]])
     if best is not None and (best["verdict"] == "improved").any() and _mean(best) > 1:
-        yield f"{best['variant'].iloc[0]} is fastest, at {_figures(best)}."
+        yield f"{best['variant'].iloc[0]} is fastest, at {_speedup_text(best)}."
         yield from _limit(best)
     else:
         own = timed[timed["variant"] == baseline]
         if best is not None:
-            closest = f"{best['variant'].iloc[0]}, at {_figures(best)}"
+            closest = f"{best['variant'].iloc[0]}, at {_speedup_text(best)}"
             yield f"no variant is shown to beat {baseline} overall. The closest is {closest}."
         elif own.empty:
             yield f"the baseline, {baseline}, has no time, so there are no speedups."
@@ -119,7 +126,7 @@ def _ranking(timed: pd.DataFrame, rows: pd.DataFrame) -> Iterator[str]:
     for (name, other), own in rivals[rivals["mode"] != mode].groupby(
         ["variant", "mode"], sort=False
     ):
-        yield f"{name} could be timed only in {other}: {_figures(own)}."
+        yield f"{name} could be timed only in {other}: {_speedup_text(own)}."
 
 
 def _mean(rows: pd.DataFrame) -> float:
@@ -132,7 +139,7 @@ def _best(rows: pd.DataFrame) -> pd.DataFrame | None:
     return max(groups, key=lambda own: (len(own), _mean(own)), default=None)
 
 
-def _figures(own: pd.DataFrame) -> str:
+def _speedup_text(own: pd.DataFrame) -> str:
     worst = own.loc[own["speedup"].idxmin()]
     against = f"{_mean(own):.2f}× the speed of {worst['baseline']}"
     interval = f"{worst['speedup_low']:.2f} to {worst['speedup_high']:.2f}, {worst['verdict']}"

@@ -1,1 +1,1 @@
-"""The Run, its file format and its frame. Nothing here needs CUDA."""
+"""A run as data: its typed records, its file, its frames, and the diff of two. Nothing displays."""

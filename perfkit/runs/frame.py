@@ -9,7 +9,8 @@ import pandas as pd
 
 from perfkit import stats
 from perfkit.runs.entries import Entry
-from perfkit.runs.records import HOST_MODES, Record
+from perfkit.runs.records import RoofRecord
+from perfkit.spec.terms import HOST_MODES, Mode, Unit
 
 KEY = ["problem", "shape", "variant", "mode"]
 TEXTS = ["role", "status", "reason", "verdict", "baseline", "clock", "roof", "tolerance"]
@@ -26,14 +27,14 @@ BANDWIDTHS = ("dram_read", "dram_copy", "l2")
 ROOF_MARGIN = 1.02
 
 
-def roofs_frame(records: Iterable[Record]) -> pd.DataFrame:
+def roofs_frame(records: Iterable[RoofRecord]) -> pd.DataFrame:
     """Rates in GB/s or GFLOP/s, and empty launches in µs, by name."""
     rows = {}
     for record in records:
-        if record.get("record") == "roof":
-            name, us = record["name"], statistics.median(record["us"])
-            unit = "GB/s" if name in BANDWIDTHS else "GFLOP/s"
-            rows[name] = (record["work"] / us / 1e3, unit) if record["work"] else (us, "µs")
+        name = record["name"]
+        us = statistics.median(record["us"])
+        unit = "GB/s" if name in BANDWIDTHS else "GFLOP/s"
+        rows[name] = (record["work"] / us / 1e3, unit) if record["work"] else (us, "µs")
     return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="roof"), ["value", "unit"])
 
 
@@ -52,16 +53,17 @@ def rows_frame(
                 rows.pop(key, None)
                 rows[key] = row
     frame = pd.DataFrame(list(rows.values()), columns=[*KEY, *TEXTS, *FLAGS, *NUMBERS])
-    for name in (*KEY, *TEXTS):  # Even with no rows: Arrow's strings do not add to objects.
+    for name in (*KEY, *TEXTS):  # Even an empty column must be text, to be added to others.
         frame[name] = frame[name].astype(object).where(frame[name].notna(), "").astype(str)
     frame[FLAGS] = frame[FLAGS].eq(True)
     return frame.astype(dict.fromkeys(NUMBERS, float))
 
 
-def _row(entry: Entry, variant: str, mode: str) -> dict[str, Any]:
-    declared, gate = entry.variants[variant], entry.gates.get(variant, {})
+def _row(entry: Entry, variant: str, mode: Mode) -> dict[str, Any]:
+    declared = entry.variants[variant]
+    gate: Mapping[str, object] = entry.gates.get(variant, {})
     status, reason = entry.status(variant, mode)
-    own_bytes = (entry.cost.get("probe_bytes") or {}).get(variant)
+    own_bytes = (entry.case.get("probe_bytes") or {}).get(variant)
     probe = declared["role"] == "probe"
     row: dict[str, Any] = {
         "problem": entry.problem,
@@ -78,8 +80,8 @@ def _row(entry: Entry, variant: str, mode: str) -> dict[str, Any]:
         "tolerance": "guards only"
         if probe
         else declared.get("tolerance") or entry.sweep["tolerance"],
-        "bytes": entry.cost.get("bytes") if own_bytes is None else own_bytes,
-        "flops": None if probe else entry.cost.get("flops"),
+        "bytes": entry.case.get("bytes") if own_bytes is None else own_bytes,
+        "flops": None if probe else entry.case.get("flops"),
     }
     if not (timed := entry.timed(variant, mode)):
         return row
@@ -98,9 +100,10 @@ def _row(entry: Entry, variant: str, mode: str) -> dict[str, Any]:
 
 
 def _against_roofs(
-    row: Mapping[str, Any], unit: str, roofs: Mapping[str, float], cache_bytes: int
+    row: Mapping[str, Any], unit: Unit, roofs: Mapping[str, float], cache_bytes: int
 ) -> dict[str, Any]:
-    nbytes, mode = row["bytes"] or 0, row["mode"]
+    nbytes = row["bytes"] or 0
+    mode = row["mode"]
     # Every mode but `cold` launches again and again on the same buffers.
     cached = mode != "cold" and nbytes <= cache_bytes
     drams = [name for name in ("dram_read", "dram_copy") if name in roofs]
@@ -125,10 +128,12 @@ def samples_frame(entries: Iterable[Entry]) -> pd.DataFrame:
     return pd.DataFrame(list(rows), columns=SAMPLE_COLUMNS)
 
 
-def _samples(entry: Entry) -> Iterator[tuple[Any, ...]]:
+def _samples(entry: Entry) -> Iterator[tuple[object, ...]]:
     rounds: dict[tuple[str, str, str], int] = {}
     for record in entry.records:
-        for index, us in record["samples"] if record.get("record") == "timing" else ():
+        if record["record"] != "timing":
+            continue
+        for index, us in record["samples"]:
             series = record["series"][index]
             key = variant, mode, clock = series["variant"], record["mode"], series["clock"]
             if entry.timed(variant, mode, [clock]):

@@ -25,7 +25,8 @@ class Journal:
     """
 
     def __init__(self, target: Path, wanted: bool = True) -> None:
-        self.target, self.wanted = target, wanted
+        self.target = target
+        self.wanted = wanted
         self.path = target.with_name(f"{target.name or 'run'}.{uuid.uuid4().hex[:6]}.partial")
         self.failure: OSError | None = None
         self.descriptor: int | None = None

@@ -1,37 +1,218 @@
-"""The vocabulary of run files. docs/run-format.md describes each record."""
+"""The records that a run consists of. docs/run-format.md says what each field means.
+
+These types are also the schema that `schema.misfit` holds a file's records to.
+"""
 
 import math
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
-FORMAT = 1
-Record = dict[str, Any]
+from perfkit.runs import checks
+from perfkit.spec.terms import Clock, DeviceKind, LaunchedKernel, Mode, Role, Shape, Unit
 
-HOST_MODES = ("solo", "batched")
-GPU_MODES = ("warm", "cold")
-MODES = (*HOST_MODES, *GPU_MODES)
-# In order of preference: a headline uses the first mode, and a row the first clock, that it has.
-HEADLINE_MODES = MODES[::-1]
-CLOCKS = ("graph", "held", "host")
+FORMAT = 1
+
+Number = Annotated[float, checks.is_number]
+Count = Annotated[int, checks.is_number]
+# An error may be infinite, and is then written as null.
+Error = Annotated[float | None, checks.is_error]
+
+
+class CardRecord(TypedDict):
+    kind: DeviceKind
+    name: str
+    short_name: str
+    arch: NotRequired[Count]
+    processors: Count
+    cache_bytes: Count
+    memory_bytes: Count
+    driver: str
+
+
+class RunStart(TypedDict):
+    record: Literal["run_start"]
+    format: int
+    method: NotRequired[Count]
+    started: NotRequired[str]
+    card: NotRequired[CardRecord | None]
+    versions: NotRequired[dict[str, Any]]
+    commit: NotRequired[str | None]
+    parameters: NotRequired[dict[str, Any]]
+
+
+class VariantRecord(TypedDict):
+    """`unknown` says why a change to its code could go unnoticed. A replay may add `stale`."""
+
+    name: str
+    role: Role
+    pdl: bool
+    faulty: bool
+    about: str
+    tolerance: NotRequired[str | None]
+    prepared: bool
+    fingerprint: str
+    stale: NotRequired[bool]
+    unknown: NotRequired[str]
+
+
+class SweepRecord(TypedDict):
+    record: Literal["sweep"]
+    problem: str
+    unit: Unit
+    tolerance: str
+    ranks: NotRequired[Count]
+    cards: NotRequired[Count]
+    modes: Annotated[list[Mode], checks.has_known_mode]
+    warmup: Number
+    rounds: Count
+    seed: Annotated[int, checks.is_seed]
+    shapes: list[Shape]
+    variants: Annotated[list[VariantRecord], bool]
+
+
+class SourceRecord(TypedDict):
+    record: Literal["source"]
+    problem: str
+    variants: list[str]
+    path: str
+    line: Count
+    name: str
+    text: str
+
+
+class ArtifactRecord(TypedDict):
+    record: Literal["artifact"]
+    problem: str
+    variant: str
+    kernel: str
+    arch: NotRequired[Count]
+    registers: NotRequired[Number]
+    spill_bytes: NotRequired[Number]
+    stack_bytes: NotRequired[Number]
+    shared_bytes: NotRequired[Number]
+    ptx_bytes: NotRequired[Number]
+    cubin_bytes: NotRequired[Number]
+    compile_s: NotRequired[Number]
+    load_s: NotRequired[Number | None]
+    cached: NotRequired[bool]
+
+
+class RoofRecord(TypedDict):
+    record: Literal["roof"]
+    name: str
+    work: Number
+    us: Annotated[list[float], checks.are_times]
+
+
+class CaseKey(TypedDict):
+    """A record with these fields belongs to the latest sweep that has this problem and shape."""
+
+    problem: str
+    shape: str
+
+
+class Build(TypedDict):
+    """The digests of what a variant launched at one shape."""
+
+    plan: str
+    machine_code: str
+
+
+class CaseRecord(CaseKey):
+    record: Literal["case"]
+    bytes: NotRequired[Number]
+    flops: NotRequired[Number | None]
+    probe_bytes: NotRequired[dict[str, Number]]
+    same_draws: NotRequired[bool]
+    toolchain: NotRequired[str]
+    builds: NotRequired[dict[str, Build]]
+
+
+class GateMetrics(TypedDict):
+    error_ratio: NotRequired[Error]
+    max_error: NotRequired[Error]
+    differing: NotRequired[Count]
+    observed: NotRequired[Any]
+    launched: NotRequired[list[LaunchedKernel]]
+
+
+class GateRecord(CaseKey, GateMetrics):
+    record: Literal["gate"]
+    variant: str
+    status: Literal["ok", "failed"]
+    reason: NotRequired[str]
+
+
+class SkipRecord(CaseKey):
+    record: Literal["skip"]
+    reason: str
+    variant: NotRequired[str]
+    mode: NotRequired[Mode]
+    clock: NotRequired[Clock]
+
+
+class SeriesRecord(TypedDict):
+    variant: str
+    clock: Annotated[Clock, checks.is_clock]
+    launches: Count
+    copies: Count
+
+
+class TimingRecord(CaseKey):
+    """Each sample is the index of its series, and the microseconds of one launch."""
+
+    record: Literal["timing"]
+    mode: Mode
+    block: Count
+    series: list[SeriesRecord]
+    samples: list[Annotated[tuple[int, float], checks.is_sample]]
+
+
+class ConditionsRecord(CaseKey):
+    record: Literal["conditions"]
+    throttled: NotRequired[list[str]]
+    others: NotRequired[Count | None]
+    sm_mhz: NotRequired[Count | None]
+
+
+class ObservationRecord(TypedDict):
+    record: Literal["observation"]
+    name: str
+    fingerprint: str
+    value: Any
+
+
+class RunEnd(TypedDict):
+    record: Literal["run_end"]
+    seconds: NotRequired[Number]
+
+
+EntryRecord = CaseRecord | GateRecord | SkipRecord | TimingRecord | ConditionsRecord
+Record = (
+    RunStart
+    | SweepRecord
+    | SourceRecord
+    | ArtifactRecord
+    | RoofRecord
+    | EntryRecord
+    | ObservationRecord
+    | RunEnd
+)
 
 EMULATION = "An emulation: the ranks are streams on one card, so no link was measured."
 
-# Fields whose text may quote a path of the machine, and with it a user's name.
-SCRUBBED = ("reason", "parameters")
+# The text of these fields may quote a path of the machine, and with it a user's name.
+SCRUBBED = ("reason", "parameters", "unknown")
 FOLDERS = re.compile(r"(?<![\w.)\]/])/(?:[^\s/'\"<>|,;()]+/)+")
 QUOTED_FOLDERS = re.compile(r"(?:^|(?<=['\"]))/[^'\"\n]*/")
 
 
-def shape_text(shape: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={value}" for key, value in shape.items()) or "-"
-
-
-def plain(value: Any, scrub: bool = False) -> Any:
-    """`value` as strict JSON holds it. NaN and infinities become null."""
+def plain(value: object, scrub: bool = False) -> Any:
+    """Returns `value` as strict JSON holds it. NaN and infinities become null."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):

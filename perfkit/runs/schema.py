@@ -1,131 +1,67 @@
-"""What the fields of a run file's records must hold. Unknown records and fields may hold anything.
+"""Holds a record from a file to its type in `records`.
 
-A form is a type, a test, a list of one form, or a dict of forms by field. A field whose name ends
-in `?` may be absent or null, and `*` stands for every field.
+Unknown records and fields may hold anything, and a field that is not required may also be null.
+A `Literal` admits any text, since a later release may know more modes or roles than this one.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from types import UnionType
+from typing import Annotated, Any, Literal, NotRequired, Union, get_args, get_origin, is_typeddict
 
-from perfkit.runs.records import CLOCKS, MODES, Record
+from perfkit.runs.records import Record
 
-# Times, counts and rates lie within these, so that no product or ratio of two can overflow.
-SMALLEST, LARGEST = 1e-30, 1e30
-
-
-def _number(value: Any) -> bool:
-    return type(value) in (int, float) and (value == 0 or SMALLEST <= value <= LARGEST)
+Check = Callable[[Any], bool]
 
 
-def _error(value: Any) -> bool:
-    return type(value) is float or _number(value)
+def kind_of(record_type: type) -> str:
+    """The value of the field `record` in records of this type."""
+    return str(get_args(record_type.__annotations__["record"])[0])
 
 
-def _time(value: Any) -> bool:
-    return _number(value) and value > 0
+TYPES = {kind_of(each): each for each in get_args(Record)}
 
 
-def _count(value: Any) -> bool:
-    return type(value) is int and _number(value)
+def misfit(record: Mapping[str, object]) -> str | None:
+    """The first field that is missing or wrong, if any is."""
+    kind = record.get("record")
+    return _misfit(record, TYPES[kind]) if isinstance(kind, str) and kind in TYPES else None
 
 
-def _seed(value: Any) -> bool:
-    return type(value) is int and value >= 0
-
-
-def _modes(value: Any) -> bool:
-    return _fits(value, [str]) and any(mode in MODES for mode in value)
-
-
-def _variants(value: Any) -> bool:
-    return _fits(value, [VARIANT]) and bool(value)
-
-
-def _times(value: Any) -> bool:
-    return _fits(value, [_time]) and bool(value)
-
-
-def _sample(value: Any) -> bool:
-    return type(value) is list and len(value) == 2 and _count(value[0]) and _time(value[1])
-
-
-CASE = {"problem": str, "shape": str}
-SIZES = ("registers", "spill_bytes", "stack_bytes", "shared_bytes", "ptx_bytes", "cubin_bytes")
-VARIANT = {
-    **dict.fromkeys(["name", "role", "about", "fingerprint"], str),
-    **dict.fromkeys(["pdl", "faulty", "prepared"], bool),
-    "tolerance?": str,
-}
-CARD = {
-    **dict.fromkeys(["kind", "name", "short_name", "driver"], str),
-    **dict.fromkeys(["processors", "cache_bytes", "memory_bytes"], _count),
-}
-SERIES = {
-    "variant": str,
-    "clock": lambda clock: clock in CLOCKS,
-    "launches": _count,
-    "copies": _count,
-}
-FORMS: dict[str, dict[str, Any]] = {
-    "run_start": {
-        "started?": str,
-        "card?": CARD,
-        "versions?": dict,
-        "commit?": str,
-        "parameters?": dict,
-    },
-    "sweep": {
-        **dict.fromkeys(["problem", "unit", "tolerance"], str),
-        "modes": _modes,
-        "warmup": _number,
-        "rounds": _count,
-        "seed": _seed,
-        "shapes": [dict],
-        "variants": _variants,
-        "ranks?": _count,
-        "cards?": _count,
-    },
-    "artifact": {
-        **dict.fromkeys(["problem", "variant", "kernel"], str),
-        **{f"{name}?": _number for name in (*SIZES, "compile_s", "load_s")},
-    },
-    "roof": {"name": str, "work": _number, "us": _times},
-    "case": {**CASE, "bytes?": _number, "flops?": _number, "probe_bytes?": {"*": _number}},
-    "gate": {
-        **CASE,
-        "variant": str,
-        "status": str,
-        "reason?": str,
-        "differing?": _count,
-        "error_ratio?": _error,
-        "max_error?": _error,
-        "launched?": [dict],
-    },
-    "skip": {**CASE, "reason": str, "variant?": str, "mode?": str, "clock?": str},
-    "timing": {**CASE, "mode": str, "block": _count, "series": [SERIES], "samples": [_sample]},
-    "conditions": {**CASE, "throttled?": [str], "others?": _count, "sm_mhz?": _count},
-    "observation": {"name": str, "fingerprint": str},
-}
-
-
-def _fits(value: Any, form: Any) -> bool:
-    if isinstance(form, dict):
-        return isinstance(value, dict) and _misfit(value, form) is None
-    if isinstance(form, list):
-        return isinstance(value, list) and all(_fits(item, form[0]) for item in value)
-    return isinstance(value, form) if isinstance(form, type) else bool(form(value))
-
-
-def _misfit(fields: Record, forms: dict[str, Any]) -> str | None:
-    for key, form in forms.items():
-        for name in list(fields) if key == "*" else [key.removesuffix("?")]:
-            if key.endswith("?") and fields.get(name) is None:
-                continue
-            if not _fits(fields.get(name), form):
-                return name
+def _misfit(fields: Mapping[str, object], typed_dict: type) -> str | None:
+    for name, hint in typed_dict.__annotations__.items():
+        if not _check_of(hint)(fields.get(name)):
+            return name
     return None
 
 
-def misfit(record: Record) -> str | None:
-    """The first field that is missing or wrong, if any is."""
-    kind = record.get("record")
-    return _misfit(record, FORMS.get(kind, {})) if isinstance(kind, str) else None
+@functools.cache
+def _check_of(hint: object) -> Check:
+    origin = get_origin(hint)
+    arguments = get_args(hint)
+    if hint is Any:
+        return lambda value: True
+    if origin is Literal:
+        return _check_of(str)
+    if origin is Annotated:
+        has_type, is_valid = _check_of(arguments[0]), arguments[1]
+        return lambda value: has_type(value) and is_valid(value)
+    if isinstance(hint, type) and is_typeddict(hint):
+        return lambda value: type(value) is dict and _misfit(value, hint) is None
+    checks = [_check_of(argument) for argument in arguments]
+    if origin is NotRequired:
+        return lambda value: value is None or checks[0](value)
+    if origin in (Union, UnionType):
+        return lambda value: any(check(value) for check in checks)
+    if origin is list:
+        return lambda value: type(value) is list and all(map(checks[0], value))
+    if origin is dict:
+        return lambda value: type(value) is dict and all(map(checks[1], value.values()))
+    if origin is tuple:
+        return lambda value: (
+            type(value) is list
+            and len(value) == len(checks)
+            and all(check(item) for check, item in zip(checks, value, strict=True))
+        )
+    types = (int, float) if hint is float else (hint,)
+    return lambda value: type(value) in types

@@ -4,13 +4,12 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
 from perfkit import stats
 from perfkit.runs.entries import Entry
-from perfkit.runs.records import HEADLINE_MODES
+from perfkit.spec.terms import HEADLINE_MODES, Mode
 
 COLUMNS = [
     *("problem", "shape", "mode", "variant", "other", "median_us", "other_us"),
@@ -32,7 +31,7 @@ class Versus:
 
     @property
     def worst(self) -> pd.Series:
-        """The row with the lowest speedup. With no rows, its figures are NaN."""
+        """The row with the lowest speedup. With no rows, its values are NaN."""
         if self.frame.empty:
             return pd.Series(dict.fromkeys(COLUMNS, math.nan))
         return self.frame.loc[self.frame["speedup"].idxmin()]
@@ -40,12 +39,14 @@ class Versus:
     def __str__(self) -> str:
         if self.frame.empty:
             return "no shape has times for both sides"
-        worst, count = self.worst, len(self.frame)
+        worst = self.worst
+        count = len(self.frame)
         modes = ", ".join(dict.fromkeys(self.frame["mode"]))
         where = f"{worst['problem']} {worst['shape']}"
         interval = f"{worst['speedup_low']:.2f} to {worst['speedup_high']:.2f}, {worst['verdict']}"
         left_out = f"; {len(self.missing)} more could not be compared" if self.missing else ""
-        modes += ", emulated on one card" * self.emulated
+        if self.emulated:
+            modes += ", emulated on one card"
         if count == 1:
             return f"{self.geomean:.2f}× at {where} ({modes}; {interval}){left_out}"
         return (
@@ -55,16 +56,11 @@ class Versus:
 
     __repr__ = __str__
 
-    def _repr_html_(self) -> str:
-        from perfkit.report import sections
-
-        return sections.versus(self).html
-
 
 def versus(
-    entries: Iterable[Entry], ours: Sequence[str], theirs: Sequence[str], mode: str | None
+    entries: Iterable[Entry], ours: Sequence[str], theirs: Sequence[str], mode: Mode | None
 ) -> Versus:
-    rows: dict[str, dict[str, Any]] = {}
+    rows: dict[str, dict[str, object]] = {}
     missing: dict[str, None] = {}
     emulated = False
     for entry in entries:
@@ -72,14 +68,15 @@ def versus(
             case = f"{entry.problem} {entry.text}"
             found = (_pair(entry, ours, theirs, m) for m in ([mode] if mode else HEADLINE_MODES))
             if row := next(filter(None, found), None):
-                rows[case], emulated = row, emulated or entry.emulated
+                rows[case] = row
+                emulated = emulated or entry.emulated
             else:
                 missing[case] = None
     frame = pd.DataFrame(list(rows.values()), columns=COLUMNS)
     return Versus(frame, [case for case in missing if case not in rows], emulated)
 
 
-def _fastest(entry: Entry, names: Sequence[str], mode: str) -> tuple[float, str] | None:
+def _fastest(entry: Entry, names: Sequence[str], mode: Mode) -> tuple[float, str] | None:
     times = [
         (statistics.median(us for block in timed.blocks.values() for us in block), name)
         for name in names
@@ -89,9 +86,10 @@ def _fastest(entry: Entry, names: Sequence[str], mode: str) -> tuple[float, str]
 
 
 def _pair(
-    entry: Entry, ours: Sequence[str], theirs: Sequence[str], mode: str
-) -> dict[str, Any] | None:
-    first, second = _fastest(entry, ours, mode), _fastest(entry, theirs, mode)
+    entry: Entry, ours: Sequence[str], theirs: Sequence[str], mode: Mode
+) -> dict[str, object] | None:
+    first = _fastest(entry, ours, mode)
+    second = _fastest(entry, theirs, mode)
     if not (first and second and (ratio := entry.ratio(first[1], second[1], mode))):
         return None
     values = [entry.problem, entry.text, mode, first[1], second[1], first[0], second[0], *ratio]

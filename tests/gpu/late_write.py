@@ -3,16 +3,16 @@
 import numpy as np
 from numba import cuda
 
-from perfkit.device import gpu, ptx
-from perfkit.device.kernel import Floats, Kernel
-from perfkit.device.views import view_of
+from perfkit.device import gpu
+from perfkit.driver.views import view_of
+from perfkit.lang import Floats, Kernel, ptx
 
 
 def late_writer(source: Floats, target: Floats, n: int, delay_ns: int) -> None:
     """Lets the next launch start at once, and only much later writes what that will read."""
-    ptx.let_next_start()
-    start = ptx.nanoseconds()
-    while ptx.nanoseconds() - start < delay_ns:
+    ptx.griddepcontrol_launch_dependents()
+    start = ptx.globaltimer()
+    while ptx.globaltimer() - start < delay_ns:
         pass
     for at in range(ptx.thread(), n, 256):
         target[at] = source[at]
@@ -31,7 +31,7 @@ def after_late_write(values, then):
     source, target = cuda.to_device(values), cuda.to_device(np.zeros_like(values))
     write = LATE_WRITER.over(1, view_of(source), view_of(target), values.nbytes // 4, 200_000)
     steps = [write.bind(device.stream), then(target, device.stream)]
-    graph = device.capture(lambda: [step() for step in steps])
+    graph = device.clocks.capture(lambda: [step() for step in steps])
     graph()
     device.synchronize()
     graph.close()

@@ -14,9 +14,9 @@ from gemv_checks import here, there
 from late_write import after_late_write
 
 import perfkit as pk
-from perfkit.device import driver
-from perfkit.device.compiler import compile_kernels
-from perfkit.harness.case import Case
+from perfkit import driver
+from perfkit.harness.check.case import Case
+from perfkit.lang.cache import compile_kernels
 from perfkit.peers import decode
 
 pytestmark = pytest.mark.gpu

@@ -12,10 +12,10 @@ from gemv_checks import (
 from late_write import after_late_write
 
 import perfkit as pk
-from perfkit.device import driver
-from perfkit.device.compiler import compile_kernels
-from perfkit.harness.case import Case
-from perfkit.harness.judge import judge
+from perfkit import driver
+from perfkit.harness.check.case import Case
+from perfkit.harness.check.judge import judge
+from perfkit.lang.cache import compile_kernels
 
 pytestmark = pytest.mark.gpu
 RUNGS = [name for name, each in pk.builtin("gemv_q4_k")[1].items() if each.role == "kernel"]

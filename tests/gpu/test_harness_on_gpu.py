@@ -5,8 +5,9 @@ from numba import cuda
 from toys import doubling, normal, python, row
 
 import perfkit as pk
-from perfkit.device import driver
-from perfkit.kernels import faults, scale, sums
+from perfkit import driver
+from perfkit.kernels import scale
+from perfkit.selftest import faults, sums
 
 pytestmark = pytest.mark.gpu
 MODES = ["solo", "batched", "warm", "cold"]

@@ -1,5 +1,5 @@
 import gc
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
@@ -7,14 +7,13 @@ from cuda.bindings import driver as cu
 from numba import cuda
 
 import perfkit as pk
-from perfkit.device import cards, driver, ptx, service
-from perfkit.device.graphs import Graph
-from perfkit.device.kernel import Floats, Kernel, Longs, specialized
-from perfkit.device.libraries import library
-from perfkit.device.ptx import f32
-from perfkit.device.views import View, blank
+from perfkit import driver
+from perfkit.device import multi_gpu, utility_kernels
+from perfkit.driver.graphs import Graph
+from perfkit.driver.views import View, placeholder
 from perfkit.kernels.all_reduce import Link, protocols
-from perfkit.kernels.all_reduce.joins import METHODS
+from perfkit.kernels.all_reduce.methods import METHODS
+from perfkit.lang import Floats, Kernel, Longs, f32, ptx, specialized
 
 pytestmark = pytest.mark.gpu
 SPINNING = ["one_shot", "low_latency"]
@@ -97,8 +96,8 @@ def refill() -> Kernel:
             if turn > 0 and x[at] != f32(3 * (turn + at)):
                 state[16] = turn
             x[at] = f32((1 + rank) * (turn + 1 + at))
-        start = ptx.nanoseconds()
-        while turn % 7 == 3 * rank and ptx.nanoseconds() - start < 8000:
+        start = ptx.globaltimer()
+        while turn % 7 == 3 * rank and ptx.globaltimer() - start < 8000:
             pass
         cuda.syncthreads()
         if ptx.thread() == 0:
@@ -120,22 +119,22 @@ def test_100_000_joins_with_late_ranks_across_the_wrap(devices, method, epoch):
         refill().over(16, ranks.xs[rank], states[rank], ranks.n, rank).bind_on_any_card(stream)
         for rank, stream in enumerate(ranks.streams)
     ]
-    join, (first, second) = ranks.link.bind(*ranks.xs), map(driver.Marker, ranks.streams)
+    join, (first, second) = ranks.link.bind(*ranks.xs), map(driver.Event, ranks.streams)
 
     def several():
         first.place()
-        first.hold_back(second.stream)
+        first.make_wait(second.stream)
         for _ in range(125):  # An odd count, so that replays start in either slot.
             for step in (*fills, join):
                 step()
         second.place()
-        second.hold_back(first.stream)
+        second.make_wait(first.stream)
 
     if method == "host_bounce":
         for _ in range(800):
             several()
     else:
-        with closing(Graph(several, first.stream, library("numba"))) as graph:
+        with closing(Graph(several, first.stream, nullcontext(), relaxed=False)) as graph:
             for _ in range(800):
                 graph()
             driver.wait_for(first.stream)
@@ -162,7 +161,7 @@ def test_a_peer_that_never_comes(devices, method, rank):
 def test_a_late_peer_is_waited_for(devices, method):
     ranks = Ranks(devices, 3000, method)
     ranks.join_and_check(any_finite(3000))
-    service.pause().over(1, 50_000_000).bind_on_any_card(ranks.streams[1])()
+    utility_kernels.pause().over(1, 50_000_000).bind_on_any_card(ranks.streams[1])()
     ranks.join_and_check(any_finite(3000))
 
 
@@ -175,7 +174,7 @@ def compared(devices):
 def test_through_compare(devices):
     run = compared(devices)
     rows = run.frame.query("variant != 'host_bounce' or mode != 'warm'")
-    linked = cards.of(devices).peer_access
+    linked = multi_gpu.of(devices).peer_access
     assert ((rows["status"] == "ok") == (linked | (rows["variant"] == "host_bounce"))).all(), set(
         rows["reason"]
     )
@@ -210,7 +209,7 @@ def test_bad_input():
     for call, words in [
         (lambda: Link(8, streams).bind(x, x), "must not overlap"),
         (lambda: Link(8, streams).bind(x, np.ones(8, "f4")), "x1 must lie"),
-        (lambda: Link(8, streams).bind(x, blank(9)), "x1 must have the shape"),
+        (lambda: Link(8, streams).bind(x, placeholder(9)), "x1 must have the shape"),
         (lambda: Link(8, streams, "push_fold").bind(x, y, rank=0), "only one_shot"),
         (lambda: compared([0, 99]), "There is no card 99"),
     ]:

@@ -5,13 +5,14 @@ from late_write import after_late_write, impatient
 from numba import cuda
 
 import perfkit as pk
-from perfkit.device import driver, gpu
-from perfkit.device.compiler import compile_kernels
-from perfkit.device.kernel import Kernel
-from perfkit.device.views import view_of
-from perfkit.harness.case import Case
-from perfkit.harness.judge import judge
+from perfkit import driver
+from perfkit.device import gpu
+from perfkit.driver.views import view_of
+from perfkit.harness.check.case import Case
+from perfkit.harness.check.judge import judge
 from perfkit.kernels import rms_norm, row_max, scale, softmax
+from perfkit.lang import Kernel
+from perfkit.lang.cache import compile_kernels
 from perfkit.peers import pytorch
 
 pytestmark = pytest.mark.gpu

@@ -2,8 +2,8 @@ import pytest
 from moe_checks import RUNGS, all_dropped, all_to_one, check_moe, some_dropped, three_bad
 
 import perfkit as pk
-from perfkit.device import driver
-from perfkit.device.compiler import compile_kernels
+from perfkit import driver
+from perfkit.lang.cache import compile_kernels
 
 pytestmark = pytest.mark.gpu
 KEYS = ("experts", "tokens", "top", "hidden", "intermediate")

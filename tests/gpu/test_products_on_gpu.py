@@ -18,10 +18,10 @@ from product_checks import (
 )
 
 import perfkit as pk
-from perfkit.device import driver
-from perfkit.device.compiler import compile_kernels
-from perfkit.harness.judge import judge
+from perfkit import driver
+from perfkit.harness.check.judge import judge
 from perfkit.kernels.gemm_i8_dequant.product import LONGEST
+from perfkit.lang.cache import compile_kernels
 
 pytestmark = pytest.mark.gpu
 GEMV_SHAPES = [(1, 32, 32), (37, 320, 64), (100, 4224, 128), (530, 9280, 32)]

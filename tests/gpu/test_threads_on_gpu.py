@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
-from perfkit.device import driver
-from perfkit.device.views import View
+from perfkit import driver
+from perfkit.driver.views import View
 from perfkit.kernels import scale
 
 pytestmark = pytest.mark.gpu

@@ -1,7 +1,7 @@
 import pytest
 from gemv_checks import PROBLEMS, check_gemv, check_probe_sees, check_quantize, extremes
 
-from perfkit.device import driver
+from perfkit import driver
 from perfkit.kernels.quant_gemv import tensor
 from perfkit.kernels.quant_gemv.formats import FORMATS
 

@@ -6,8 +6,8 @@ import multiprocessing
 import numpy as np
 import pytest
 
-from perfkit.device.views import view_of
-from perfkit.kernels.all_reduce import joins, protocols
+from perfkit.driver.views import view_of
+from perfkit.kernels.all_reduce import methods, protocols
 
 
 @pytest.fixture(autouse=True)
@@ -28,12 +28,12 @@ def linked(n, patience_s):
     ]
     for rank, (x, _, _) in enumerate(arrays):
         x[:] = np.random.default_rng(rank).standard_normal(n)
-    ranks = tuple(joins.Rank(*map(view_of, own), 0) for own in arrays)
-    return arrays, joins.Pair(ranks, processors=2, patience_s=patience_s)
+    ranks = tuple(methods.Rank(*map(view_of, own), 0) for own in arrays)
+    return arrays, methods.Pair(ranks, processors=2, patience_s=patience_s)
 
 
 @pytest.mark.parametrize("epoch", [0, -2, 2**31 - 2])
-@pytest.mark.parametrize("method", [joins.one_shot, joins.low_latency])
+@pytest.mark.parametrize("method", [methods.one_shot, methods.low_latency])
 def test_joins_in_a_row_across_the_wrap(method, epoch):
     arrays, pair = linked(53, 30)
     for _, mail, _ in arrays:
@@ -48,7 +48,7 @@ def test_joins_in_a_row_across_the_wrap(method, epoch):
         assert (errors[0], x.tolist()) == (0, (4 * total).tolist())
 
 
-@pytest.mark.parametrize("method", [joins.one_shot, joins.low_latency])
+@pytest.mark.parametrize("method", [methods.one_shot, methods.low_latency])
 def test_joins_give_up_on_a_peer_that_never_comes(method):
     ((x, _, errors), (_, _, others)), pair = linked(20, 0.05)
     before = x.copy()

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from perfkit.device import service, tensor_roof
-from perfkit.device.views import view_of
-from perfkit.harness.case import Case
-from perfkit.harness.judge import Fault, judge
-from perfkit.kernels import faults, sums, yardsticks
+from perfkit.device import tensor_roof, utility_kernels
+from perfkit.driver.views import view_of
+from perfkit.harness.check.case import Case
+from perfkit.harness.check.judge import Fault, judge
+from perfkit.selftest import calibration, faults, sums
 
 
 def aligned(nbytes):
@@ -15,7 +15,7 @@ def aligned(nbytes):
 
 def run_job(compare, target, source):
     table = np.array([target.ctypes.data, source.ctypes.data, source.nbytes, -1])
-    service.run_jobs(compare).over(1, view_of(table)).bind()()
+    utility_kernels.copy_or_compare(compare).over(1, view_of(table)).bind()()
     return table[3]
 
 
@@ -32,16 +32,16 @@ def test_jobs_copy_and_find_the_first_difference(skew):
 
 
 def test_roof_kernels_do_the_work_that_they_are_credited_with():
-    source, target = aligned(service.TILE_BYTES), aligned(service.TILE_BYTES)
-    service.scramble().over(1, source.ctypes.data).bind()()
-    assert len(np.unique(source.view(np.int64))) == service.TILE_BYTES // 8
-    service.stream_bytes(True, service.RUNS).over(
+    source, target = aligned(utility_kernels.TILE_BYTES), aligned(utility_kernels.TILE_BYTES)
+    utility_kernels.fill_varied().over(1, source.ctypes.data).bind()()
+    assert len(np.unique(source.view(np.int64))) == utility_kernels.TILE_BYTES // 8
+    utility_kernels.stream_bytes(True, utility_kernels.RUNS).over(
         1, target.ctypes.data, source.ctypes.data
     ).bind()()
     assert (target == source).all()
-    out = np.zeros(service.THREADS, "f4")
-    service.multiply_add().over(1, view_of(out), 1.0, 2).bind()()
-    assert out[0] == sum(range(service.CHAINS)) + 2 * service.FMAS_PER_STEP
+    out = np.zeros(utility_kernels.THREADS, "f4")
+    utility_kernels.multiply_add().over(1, view_of(out), 1.0, 2).bind()()
+    assert out[0] == sum(range(utility_kernels.CHAINS)) + 2 * utility_kernels.FMAS_PER_STEP
 
 
 @pytest.mark.parametrize("loop", [tensor_roof.warp_loop, tensor_roof.group_loop])
@@ -58,7 +58,7 @@ def test_each_step_of_a_tensor_loop_adds_products_of_varied_bits(loop, unit, mon
 @pytest.mark.parametrize("released", [0, 1])
 def test_hold_gives_up_only_if_never_released(released):
     flags = np.array([released, 0], np.uint8)
-    service.hold().over(1, flags.ctypes.data, 1_000_000).bind()()
+    utility_kernels.block_stream().over(1, flags.ctypes.data, 1_000_000).bind()()
     assert flags[1] == 1 - released
 
 
@@ -82,7 +82,7 @@ def test_sum_in_pieces():
 
 
 def test_a_yardstick_block_doubles_its_tile():
-    x, out = (aligned(4 * yardsticks.TILE).view("f4") for _ in range(2))
+    x, out = (aligned(4 * calibration.TILE).view("f4") for _ in range(2))
     x[:] = np.arange(len(x))
-    yardsticks.double_again().over(1, view_of(x), view_of(out)).bind()()
+    calibration.double_again().over(1, view_of(x), view_of(out)).bind()()
     assert (out == 2 * x).all()

@@ -2,10 +2,10 @@ import pytest
 from product_checks import GEMM, GEMVS, check_gemm, check_gemv, extreme_codes, outlier, rungs_of
 
 import perfkit as pk
-from perfkit.device import driver
-from perfkit.device.kernel import launcher
-from perfkit.device.views import View
+from perfkit import driver
+from perfkit.driver.views import View
 from perfkit.kernels.gemm_i8_dequant import hopper, on_hopper
+from perfkit.lang import launcher
 
 
 @pytest.mark.parametrize("rung", ["row", "tiled", "tuned_pdl"])

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device import driver, service
-from perfkit.device.base import Card, Work
-from perfkit.device.kernel import Kernel
-from perfkit.device.launch import in_turn
-from perfkit.device.views import view_of
+from perfkit import driver
+from perfkit.device import utility_kernels
+from perfkit.driver import Card, Work, in_sequence
+from perfkit.driver.views import view_of
+from perfkit.dtypes import bits
 from perfkit.errors import UsageError
-from perfkit.harness.layout import bits
-from perfkit.harness.problem import Problem
-from perfkit.harness.variant import Scratch, Variant
 from perfkit.kernels.all_reduce import protocols
-from perfkit.kernels.all_reduce.joins import METHODS, Pair, Rank, fewest_processors
 from perfkit.kernels.all_reduce.link import NO_PEER_ACCESS, Link
+from perfkit.kernels.all_reduce.methods import METHODS, Pair, Rank, fewest_processors
 from perfkit.kernels.parts import operands
+from perfkit.lang import Kernel
+from perfkit.spec.problem import Problem
+from perfkit.spec.variant import Scratch, Variant
 
 __all__ = ["Link", "problem", "variants"]
 
@@ -90,9 +90,9 @@ def variant(method: str, *kernels: Kernel) -> Variant:
                 (x1, mail1, errors1, streams[1]),
             )
         )
-        spin = service.pause().over(1, int(1000 * compute_us))
+        spin = utility_kernels.pause().over(1, int(1000 * compute_us))
         compute = [spin.bind_on_any_card(rank.stream) for rank in (zero, one) if compute_us]
-        return in_turn(
+        return in_sequence(
             compute
             + METHODS[method](Pair((zero, one), fewest_processors([zero.stream, one.stream])))
         )

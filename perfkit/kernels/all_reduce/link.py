@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device import driver
-from perfkit.device.base import Work
-from perfkit.device.launch import in_turn
-from perfkit.device.views import View, blank, view_of
+from perfkit import driver
+from perfkit.driver import Work, in_sequence
+from perfkit.driver.views import View, placeholder, view_of
 from perfkit.errors import DeviceError, UnsupportedError, UsageError
-from perfkit.kernels.all_reduce import joins, protocols
-from perfkit.kernels.all_reduce.joins import METHODS, Pair, Rank
+from perfkit.kernels.all_reduce import methods, protocols
+from perfkit.kernels.all_reduce.methods import METHODS, Pair, Rank
 from perfkit.kernels.parts import operands
 
 NO_PEER_ACCESS = "the two cards cannot reach each other's memory, so only host_bounce can join them"
@@ -29,7 +28,7 @@ class Link:
         n: int,
         streams: Sequence[Any],
         method: str = "low_latency",
-        patience_s: float = joins.PATIENCE_S,
+        patience_s: float = methods.PATIENCE_S,
     ) -> None:
         operands.counts(n=n)
         operands.choice("method", method, METHODS)
@@ -51,10 +50,10 @@ class Link:
         if method != "host_bounce" and not driver.enable_peer_access(self._contexts):
             raise UnsupportedError(NO_PEER_ACCESS)
         self._states: list[View] = []
-        self._processors = joins.fewest_processors(handles)
+        self._processors = methods.fewest_processors(handles)
         for context in self._contexts:
             with driver.inside(context):
-                state = blank(protocols.mailbox_words(n) + 1, dtype=np.int32)
+                state = placeholder(protocols.mailbox_words(n) + 1, dtype=np.int32)
                 memory = driver.allocate(4 * state.size)
                 self._states.append(replace(state, address=memory.address, owner=memory))
         self._reset()
@@ -78,7 +77,7 @@ class Link:
         halves = METHODS[self.method](Pair((zero, one), self._processors, self.patience_s))
         if rank is not None and (rank not in (0, 1) or len(halves) == 1):
             raise UsageError("rank must be 0 or 1, and only one_shot and low_latency take one.")
-        queue = in_turn(halves) if rank is None else halves[rank]
+        queue = in_sequence(halves) if rank is None else halves[rank]
         return lambda _alive=self: queue()  # type: ignore[misc]
 
     def check(self) -> None:

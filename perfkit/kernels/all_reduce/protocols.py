@@ -10,12 +10,19 @@ t, t + step and so on.
 
 from typing import Any
 
-from numba import cuda
-
-from perfkit.device import ptx, ptx_system
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Words, blocks, specialized
-from perfkit.device.ptx import f32, i32, i64
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Words,
+    ceil_div,
+    cuda,
+    device_function,
+    f32,
+    i32,
+    i64,
+    ptx,
+    specialized,
+)
 
 THREADS = 512
 MOST_BLOCKS = 128
@@ -30,7 +37,7 @@ def mailbox_words(n: int) -> int:
 
 def grid(n: int, processors: int) -> int:
     """At most a block for each multiprocessor, which always has room for both ranks' blocks."""
-    return min(blocks(n, THREADS), MOST_BLOCKS, processors)
+    return min(ceil_div(n, THREADS), MOST_BLOCKS, processors)
 
 
 @device_function
@@ -39,10 +46,10 @@ def keeps_waiting(turn: int, start: Any, errors: Any, patience_ns: int) -> bool:
     if turn % TURNS != 0:
         return True
     if turn == TURNS:
-        start[0] = ptx.nanoseconds()
-    elif ptx.nanoseconds() - start[0] > patience_ns:
-        ptx_system.release(errors, 0, 1)
-    return ptx_system.acquire(errors, 0) == 0
+        start[0] = ptx.globaltimer()
+    elif ptx.globaltimer() - start[0] > patience_ns:
+        ptx.st_release_sys(errors, 0, 1)
+    return ptx.ld_acquire_sys(errors, 0) == 0
 
 
 @device_function
@@ -88,9 +95,9 @@ def meet(link: Any, epoch: int, met: Any) -> bool:
     start, turn = cuda.local.array(1, i64), 1
     cuda.syncthreads()  # The whole block has done what the flag tells of.
     if ptx.thread() == 0:
-        ptx_system.release(peer_mail, FLAGS + ptx.block(), epoch)
+        ptx.st_release_sys(peer_mail, FLAGS + ptx.block(), epoch)
         met[0] = 1
-        while i32(ptx_system.acquire(mail, FLAGS + ptx.block()) - epoch) < 0:
+        while i32(ptx.ld_acquire_sys(mail, FLAGS + ptx.block()) - epoch) < 0:
             if not keeps_waiting(turn, start, errors, patience_ns):
                 met[0] = 0
                 break
@@ -118,7 +125,7 @@ def one_shot() -> Kernel:
         going = meet(link, epoch, met)
         while going and first < n:
             at = first + ptx.thread()
-            total = ptx_system.load(peer_x, at) + x[at] if at < n else f32(0)
+            total = ptx.ld_relaxed_sys_f32(peer_x, at) + x[at] if at < n else f32(0)
             epoch = i32(epoch + 1)
             going = meet(link, epoch, met)
             if going and at < n:
@@ -126,7 +133,7 @@ def one_shot() -> Kernel:
             first += step
         end_epoch(mail, epoch)
 
-    return Kernel(kernel, THREADS, resident=2)
+    return Kernel(kernel, THREADS, min_blocks_per_sm=2)
 
 
 @specialized
@@ -143,21 +150,21 @@ def low_latency() -> Kernel:
         patience_ns: int,
     ) -> None:
         at, start = ptx.block() * THREADS + ptx.thread(), cuda.local.array(1, i64)
-        ours = ptx.load1(x, at, at < n, 0)
+        ours = ptx.ld_f32(x, at, at < n, 0)
         epoch = i32(mail[ptx.block()] + 1)
         slot = STAGING + i64(epoch & 1) * 2 * n
         while at < n:
-            ptx_system.send(peer_mail, slot + 2 * at, ours, epoch)
-            theirs, flag = ptx_system.receive(mail, slot + 2 * at)
+            ptx.st_relaxed_sys_pair(peer_mail, slot + 2 * at, ours, epoch)
+            theirs, flag = ptx.ld_relaxed_sys_pair(mail, slot + 2 * at)
             turn = 1
             while flag != epoch and keeps_waiting(turn, start, errors, patience_ns):
-                theirs, flag = ptx_system.receive(mail, slot + 2 * at)
+                theirs, flag = ptx.ld_relaxed_sys_pair(mail, slot + 2 * at)
                 turn += 1
             if flag != epoch:
                 break
             x[at] = ours + theirs
             at += step
-            ours = ptx.load1(x, at, at < n, 0)
+            ours = ptx.ld_f32(x, at, at < n, 0)
         end_epoch(mail, epoch)
 
-    return Kernel(kernel, THREADS, resident=2)
+    return Kernel(kernel, THREADS, min_blocks_per_sm=2)

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.kernel import Launch, launcher
-from perfkit.device.views import View, blank
+from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
-from perfkit.harness.problem import Problem
-from perfkit.harness.variant import Scratch, Variant
 from perfkit.kernels import norm_mul, rms_norm
 from perfkit.kernels.decode_step import chain
 from perfkit.kernels.parts import operands
-from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.variants import planned_variant
 from perfkit.kernels.quant_gemv import problems, tensor, tiles
 from perfkit.kernels.quant_gemv.formats import FORMATS
+from perfkit.lang import Launch, launcher
+from perfkit.spec.problem import Problem
+from perfkit.spec.variant import Scratch, Variant
 
 __all__ = ["problem", "variants"]
 
@@ -66,9 +66,13 @@ def prepare(weights: np.ndarray) -> dict[str, Any]:
     return {**TUNED.prepare(weights), "counter": Scratch(1, np.int32)}
 
 
-def blanks(n: int, k: int, width: int = 2560, pairs: int = 6) -> dict[str, Any]:
-    arrays = problems.blanks(n, k, 1, tiles=tiles.packed_shape(FORM, n, k))
-    own = {"gains": blank(pairs, width), "last": blank(1, width), "counter": blank(1, dtype="i4")}
+def example_arguments(n: int, k: int, width: int = 2560, pairs: int = 6) -> dict[str, Any]:
+    arrays = problems.example_arguments(n, k, 1, tiles=tiles.packed_shape(FORM, n, k))
+    own = {
+        "gains": placeholder(pairs, width),
+        "last": placeholder(1, width),
+        "counter": placeholder(1, dtype="i4"),
+    }
     return {**arrays, **own, "eps": rms_norm.EPS}
 
 
@@ -127,7 +131,7 @@ def variant(plan: Callable[..., list[Launch]], pdl: bool, **settings: Any) -> Va
             raise UsageError("gains, out and last must start at a multiple of 16 bytes.")
         return plan(gemv, replace(out, shape=(1, width)), gains, last, counter, eps)
 
-    return rung(launch, blanks, prepare=prepare, pdl=pdl, **settings)
+    return planned_variant(launch, example_arguments, prepare=prepare, pdl=pdl, **settings)
 
 
 def gemv_bytes(weights: Any, codes: Any, scales: Any, sums: Any, n: int) -> int:

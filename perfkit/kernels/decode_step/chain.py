@@ -3,17 +3,24 @@
 import functools
 from typing import Any
 
-from numba import cuda
-
-from perfkit.device import ptx, ptx_integer
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Words, blocks, specialized
-from perfkit.device.ptx import f32, i32
 from perfkit.errors import UnsupportedError
-from perfkit.kernels.parts import pooling, strips
-from perfkit.kernels.parts.chunks import chunk_access
+from perfkit.kernels.parts import split_k
 from perfkit.kernels.quant_gemv import tensor
 from perfkit.kernels.quant_gemv.formats import Format, units_in
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Words,
+    ceil_div,
+    cuda,
+    device_function,
+    f32,
+    i32,
+    ptx,
+    reductions,
+    specialized,
+)
+from perfkit.lang.vectors import vector_access
 
 THREADS = 256
 MOST_CHUNKS = 8
@@ -24,13 +31,13 @@ LINE = 32
 def chunks_each(width: int, threads: int) -> int:
     if width > 4 * MOST_CHUNKS * threads:
         raise UnsupportedError(f"holds at most {4 * MOST_CHUNKS * threads:,} values in one block")
-    return blocks(width, 4 * threads)
+    return ceil_div(width, 4 * threads)
 
 
 @functools.cache
 def pairs_in_block(threads: int, per: int) -> Any:
     """A thread keeps `per` chunks in registers throughout, and loads its weights a pair ahead."""
-    (load, store), warp_sum = chunk_access(4), pooling.within_warp("sum", 32)
+    (load, store), warp_sum = vector_access(4), reductions.warp_reduce("sum", 32)
     count, step, warps = 4 * per, 4 * threads, threads // 32
     slot_count = 2 * warps
 
@@ -52,7 +59,7 @@ def pairs_in_block(threads: int, per: int) -> Any:
                 load(weights, 4 * j, gains, (pair + 1) * width + col + j * step, inside, 0)
             # Pairs use two sets of slots in turn, so that one barrier a pair is enough.
             squares, first = warp_sum(squares), (pair & 1) * warps
-            pooling.leave(slots, first, squares)
+            reductions.store_warp_result(slots, first, squares)
             cuda.syncthreads()
             squares = slots[first]
             for warp in range(1, warps):
@@ -71,7 +78,7 @@ def pairs_in_block(threads: int, per: int) -> Any:
 def prefetch_all(gains: Any, count: int, threads: int) -> None:
     at = LINE * ptx.thread()
     while at < count:
-        ptx.prefetch(gains, at)
+        ptx.prefetch_l2(gains, at)
         at += LINE * threads
 
 
@@ -81,10 +88,10 @@ def chain(per: int, pdl: bool) -> Kernel:
 
     def kernel(x: Floats, gains: Floats, last: Floats, width: int, pairs: int, eps: float) -> None:
         if pdl:
-            ptx.let_next_start()
+            ptx.griddepcontrol_launch_dependents()
         prefetch_all(gains, pairs * width, THREADS)
         if pdl:
-            ptx.wait_for_previous()
+            ptx.griddepcontrol_wait()
         run(x, gains, last, width, pairs, eps)
 
     return Kernel(kernel, THREADS, pdl=pdl)
@@ -93,10 +100,10 @@ def chain(per: int, pdl: bool) -> Kernel:
 def choose(form: Format, n: int, k: int, width: int, pdl: bool) -> tensor.Split:
     """The GEMV's own split without clusters, unless the pairs need more warps or more registers."""
     split = tensor.choose(form, n, k, 1, pdl, clusters=False)
-    if blocks(width, 128 * split.team.warps) <= 2:
+    if ceil_div(width, 128 * split.team.warps) <= 2:
         return split
-    warps = min(max(split.team.warps, blocks(width, 512)), 16)
-    return split._replace(team=strips.Team(warps, 16 // warps), once=warps == units_in(k))
+    warps = min(max(split.team.warps, ceil_div(width, 512)), 16)
+    return split._replace(team=split_k.Team(warps, 16 // warps), once=warps == units_in(k))
 
 
 @specialized
@@ -106,7 +113,7 @@ def gemv_and_chain(form: Format, split: tensor.Split, per: int, pdl: bool) -> Ke
     Nobody waits, so blocks need not be resident together. `counter` starts as 0, and ends so.
     A block must own a whole strip, so the team may not be a cluster.
     """
-    threads, rows = 32 * split.team.warps, strips.ROWS
+    threads, rows = 32 * split.team.warps, split_k.ROWS
     product, run = tensor.strip_product(form, 1, split, pdl), pairs_in_block(threads, per)
 
     def kernel(
@@ -131,9 +138,9 @@ def gemv_and_chain(form: Format, split: tensor.Split, per: int, pdl: bool) -> Ke
         if ptx.block() < needed:
             cuda.syncthreads()  # The block's rows are written before it is counted.
             if ptx.thread() == 0:
-                turn[0] = ptx_integer.count_off(counter, 0, needed - 1)
+                turn[0] = ptx.atom_inc(counter, 0, needed - 1)
             cuda.syncthreads()
             if turn[0] == needed - 1:
                 run(out, gains, last, width, pairs, eps)
 
-    return strips.kernel(kernel, split.team, 1, pdl)
+    return split_k.kernel(kernel, split.team, 1, pdl)

@@ -7,19 +7,19 @@ of the first three rungs, and `hopper` the tuned one.
 import functools
 from dataclasses import replace
 
-from perfkit.device.kernel import blocks, launcher
-from perfkit.device.launch import Launch
-from perfkit.device.views import Boxes, View
+from perfkit.driver.tensor_maps import TensorMap
+from perfkit.driver.views import View
 from perfkit.errors import UnsupportedError
 from perfkit.kernels.gemm_i8_dequant import hopper, tiled
 from perfkit.kernels.gemm_i8_dequant.product import (
-    blanks,
     checked_sizes,
+    example_arguments,
     over_tiles,
     problem,
     transposed,
 )
-from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.variants import planned_variant
+from perfkit.lang import Launch, ceil_div, launcher
 
 __all__ = ["mma_async", "plain", "problem", "shared_dp4a", "transposed", "tuned", "tuned_pdl"]
 
@@ -67,13 +67,16 @@ def on_hopper(
 ) -> Launch:
     m, n, k = checked_sizes(a, out, column_scales, b_t=b_t)
     tile = tile or hopper.choose(m, n)
-    sources, target = (Boxes(a, tile.rows), Boxes(b_t, tile.cols)), Boxes(out, hopper.OUT_ROWS)
+    sources, target = (
+        (TensorMap(a, tile.rows), TensorMap(b_t, tile.cols)),
+        TensorMap(out, hopper.OUT_ROWS),
+    )
     if not all(boxes.possible for boxes in sources):
         arrays = {"a": a, "b_t": b_t, "out": out, "column_scales": column_scales}
         return mma_async.launches(scale=scale, **arrays)[0]
     kernel = hopper.wgmma_gemm(tile, target.possible, column_scales is not None, pdl)
     maps = *sources, target if target.possible else sources[0]
-    tiles = blocks(m, tile.rows) * blocks(n, tile.cols)
+    tiles = ceil_div(m, tile.rows) * ceil_div(n, tile.cols)
     launch = over_tiles(kernel, tile[:2], (*maps, k, tiles), scale, out, column_scales)
     return replace(launch, grid=(hopper.grid(tiles), 1))
 
@@ -104,15 +107,24 @@ def no_results(
     """tuned, but the copy engine is told that the output has one row, and drops all the others."""
     launch = on_hopper(a, b_t, scale, out, column_scales, pdl=False)
     first, second, target, *rest = launch.arguments
-    if not isinstance(target, Boxes) or target.matrix is not out:
+    if not isinstance(target, TensorMap) or target.matrix is not out:
         raise UnsupportedError("needs arrays that the copy engine can address")
-    one_row = Boxes(replace(out, shape=(1, out.shape[1])), target.rows)
+    one_row = TensorMap(replace(out, shape=(1, out.shape[1])), target.rows)
     return replace(launch, arguments=(first, second, one_row, *rest))
 
 
 variants = [
-    rung(plain, functools.partial(blanks, b="b")),
-    *(rung(fn, blanks, prepare=transposed) for fn in (shared_dp4a, mma_async, tuned)),
-    rung(tuned_pdl, blanks, prepare=transposed, pdl=True),
-    rung(no_results, blanks, prepare=transposed, role="probe", bytes=lambda m, n, k: (m + n) * k),
+    planned_variant(plain, functools.partial(example_arguments, b="b")),
+    *(
+        planned_variant(fn, example_arguments, prepare=transposed)
+        for fn in (shared_dp4a, mma_async, tuned)
+    ),
+    planned_variant(tuned_pdl, example_arguments, prepare=transposed, pdl=True),
+    planned_variant(
+        no_results,
+        example_arguments,
+        prepare=transposed,
+        role="probe",
+        bytes=lambda m, n, k: (m + n) * k,
+    ),
 ]

@@ -7,16 +7,25 @@ multiply one team's tile while the other writes its results.
 import functools
 from typing import Any, NamedTuple
 
-from numba import cuda
-
-from perfkit.device import driver, ptx, ptx_integer, ptx_shared, ptx_wgmma
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, blocks, specialized
-from perfkit.device.ptx import f32, i32, u32
-from perfkit.device.views import Boxes
+from perfkit import driver
+from perfkit.driver.tensor_maps import TensorMap
 from perfkit.kernels.gemm_i8_dequant.product import corner
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    ceil_div,
+    cuda,
+    device_function,
+    f32,
+    i32,
+    i64,
+    ptx,
+    specialized,
+    u8,
+    u32,
+)
 
-DEPTH = Boxes.WIDTH
+DEPTH = TensorMap.WIDTH
 # A warp's results leave in boxes of 16 rows by 32 floats.
 OUT_ROWS, OUT_COLS, OUT_BYTES = 16, 32, 2048
 
@@ -55,11 +64,11 @@ def producer(tile: Tile) -> Any:
             (top, left), col = corner(number, down, rows, cols), i32(0)
             while col < i32(k):
                 stage, barrier = ring + slot * stage_bytes, full + 8 * slot
-                ptx_shared.wait(barrier + 8 * stages, parity)
-                if ptx_shared.is_elected():
-                    ptx_shared.arrive_expecting(barrier, stage_bytes)
-                    ptx_shared.load_box(stage, a, top, col, barrier)
-                    ptx_shared.load_box(stage + rows * DEPTH, b, left, col, barrier)
+                ptx.mbarrier_wait(barrier + 8 * stages, parity)
+                if ptx.elect_sync():
+                    ptx.mbarrier_arrive_expect_tx(barrier, stage_bytes)
+                    ptx.tma_load_2d(stage, a, top, col, barrier)
+                    ptx.tma_load_2d(stage + rows * DEPTH, b, left, col, barrier)
                 (slot, parity), col = advance(slot, parity, stages), i32(col + DEPTH)
             number += cuda.gridDim.x
 
@@ -74,28 +83,31 @@ def consumer(tile: Tile) -> Any:
     instructions take longer than a stage's products, so all its figures are 32-bit and uniform.
     """
     stages, pitch, b_offset = tile.stages, tile.stage_bytes // 16, tile.rows * DEPTH
-    multiply_add, finish = ptx_wgmma.multiply_add(tile.cols), ptx_wgmma.finish(tile.cols)
+    multiply_add, finish = ptx.wgmma_mma_async(tile.cols), ptx.wgmma_wait_all(tile.cols)
 
     @device_function
     def multiply(sums: Any, ring: int, barriers: Any, group: int, step: int, steps: int) -> None:
         (full, next_turn), leads = barriers, ptx.thread() & 127 == 0
-        a, b = ptx_wgmma.operand(ring + group * 64 * DEPTH), ptx_wgmma.operand(ring + b_offset)
+        a, b = (
+            ptx.wgmma_descriptor(ring + group * 64 * DEPTH),
+            ptx.wgmma_descriptor(ring + b_offset),
+        )
         slot, parity = i32(u32(step) % u32(stages)), i32(u32(step) // u32(stages) & 1)
         before, left = i32(0), i32(steps)
         while True:
-            ptx_shared.wait(full + 8 * slot, parity)
-            ptx_wgmma.begin()
-            for at in range(0, DEPTH // 16, ptx_wgmma.DEPTH // 16):
+            ptx.mbarrier_wait(full + 8 * slot, parity)
+            ptx.wgmma_fence()
+            for at in range(0, DEPTH // 16, ptx.WGMMA_K_BYTES // 16):
                 multiply_add(sums, 0, a + slot * pitch + at, b + slot * pitch + at)
-            ptx_wgmma.end()
-            ptx_shared.arrive(full + 8 * (stages + before), leads and left != i32(steps))
+            ptx.wgmma_commit_and_wait_previous()
+            ptx.mbarrier_arrive(full + 8 * (stages + before), leads and left != i32(steps))
             before, left = slot, i32(left - 1)
             slot, parity = advance(slot, parity, stages)
             if left == 0:
                 break
-        ptx_shared.arrive(next_turn, ptx.thread() & 31 == 0)
+        ptx.mbarrier_arrive(next_turn, ptx.thread() & 31 == 0)
         finish(sums, 0)
-        ptx_shared.arrive(full + 8 * (stages + before), leads)
+        ptx.mbarrier_arrive(full + 8 * (stages + before), leads)
 
     return multiply
 
@@ -120,19 +132,19 @@ def writer(cols: int, boxed: bool, by_column: bool, number: int = 0) -> Any:
             own[i] = f32(sums[16 * number + i]) * (
                 scale * column_scales[col] if by_column else scale
             )
-        ptx_shared.boxes_read()
-        ptx_shared.sync_warp()  # The box is free again.
+        ptx.tma_store_wait_read()
+        ptx.bar_warp_sync()  # The box is free again.
         for j in range(4):
             to = box + 128 * g + (32 * j + 8 * t ^ g << 4)
-            ptx_shared.store_pair(to, own[4 * j], own[4 * j + 1])
-            ptx_shared.store_pair(to + 1024, own[4 * j + 2], own[4 * j + 3])
-        ptx_shared.publish()
-        ptx_shared.sync_warp()
-        if boxed and ptx_shared.is_elected():
-            ptx_shared.store_box(box, out_boxes, top, left)
+            ptx.st_shared_v2_f32(to, own[4 * j], own[4 * j + 1])
+            ptx.st_shared_v2_f32(to + 1024, own[4 * j + 2], own[4 * j + 3])
+        ptx.fence_proxy_async()
+        ptx.bar_warp_sync()
+        if boxed and ptx.elect_sync():
+            ptx.tma_store_2d(box, out_boxes, top, left)
         for row in range(0 if boxed else min(OUT_ROWS, m - top)):
             if left + lane < n:
-                value = ptx_shared.load_float(box + 128 * row + (4 * lane ^ (row & 7) << 4))
+                value = ptx.ld_shared_f32(box + 128 * row + (4 * lane ^ (row & 7) << 4))
                 out[(top + row) * pitch + left + lane] = value
         if more:
             write_next(sums, box, out_boxes, result, top, left + OUT_COLS)
@@ -152,9 +164,9 @@ def wgmma_gemm(tile: Tile, boxed: bool, by_column: bool, pdl: bool) -> Kernel:
     workers, memory = warps * teams, ring_bytes + warps * teams * OUT_BYTES
 
     def kernel(
-        a: Boxes,
-        b_t: Boxes,
-        out_boxes: Boxes,
+        a: TensorMap,
+        b_t: TensorMap,
+        out_boxes: TensorMap,
         k: int,
         tiles: int,
         out: Floats,
@@ -165,36 +177,36 @@ def wgmma_gemm(tile: Tile, boxed: bool, by_column: bool, pdl: bool) -> Kernel:
         pitch: int,
         down: int,
     ) -> None:
-        sums, warp = cuda.local.array(count, i32), u32(ptx_integer.uniform(ptx.thread() >> 5))
-        ring = ptx_shared.address_of(cuda.shared.array(0, ptx.u8), 0) + 1023 & -1024
+        sums, warp = cuda.local.array(count, i32), u32(ptx.shfl_lane_0(ptx.thread() >> 5))
+        ring = ptx.cvta_shared(cuda.shared.array(0, u8), 0) + 1023 & -1024
         full, turns = ring + memory, ring + memory + 16 * stages
         if warp == workers:
-            ptx_shared.prefetch_map(a)
-            ptx_shared.prefetch_map(b_t)
-            if ptx_shared.is_elected():  # With a lane for each barrier, they would take far longer.
+            ptx.prefetch_tensormap(a)
+            ptx.prefetch_tensormap(b_t)
+            if ptx.elect_sync():  # With a lane for each barrier, they would take far longer.
                 for slot in range(stages):
-                    ptx_shared.make_barrier(full + 8 * slot, 1)
-                    ptx_shared.make_barrier(full + 8 * (stages + slot), warps // 4)
+                    ptx.mbarrier_init(full + 8 * slot, 1)
+                    ptx.mbarrier_init(full + 8 * (stages + slot), warps // 4)
                 for team in range(teams):
-                    ptx_shared.make_barrier(turns + 8 * team, warps)
-                ptx_shared.publish()
+                    ptx.mbarrier_init(turns + 8 * team, warps)
+                ptx.fence_proxy_async()
         cuda.syncthreads()  # Every barrier exists before anybody waits at it.
         if pdl:
-            ptx.let_next_start()
-            ptx.wait_for_previous()
+            ptx.griddepcontrol_launch_dependents()
+            ptx.griddepcontrol_wait()
         if warp == workers:
             fill(ring, full, a, b_t, k, down, tiles)
             return
         if warp == 0:
-            ptx_shared.prefetch_map(out_boxes)
-        team, place, steps = ptx.i64(warp) // warps, ptx.i64(warp) % warps, (k + DEPTH - 1) >> 7
+            ptx.prefetch_tensormap(out_boxes)
+        team, place, steps = i64(warp) // warps, i64(warp) % warps, (k + DEPTH - 1) >> 7
         barriers, own = (full, turns + 8 * ((team + 1) % teams)), team
         while ptx.block() + own * cuda.gridDim.x < tiles:
             top, left = corner(ptx.block() + own * cuda.gridDim.x, down, rows, cols)
             for i in range(count):
                 sums[i] = 0
             if teams > 1 and own > 0:
-                ptx_shared.wait(turns + 8 * team, (own - 1) // teams & 1)
+                ptx.mbarrier_wait(turns + 8 * team, (own - 1) // teams & 1)
             multiply(sums, ring, barriers, place >> 2, own * steps, steps)
             result, box = (
                 (out, column_scales, scale, m, n, pitch),
@@ -202,23 +214,28 @@ def wgmma_gemm(tile: Tile, boxed: bool, by_column: bool, pdl: bool) -> Kernel:
             )
             write(sums, box, out_boxes, result, top + OUT_ROWS * place, left)
             own += teams
-        ptx_shared.boxes_read()  # Shared memory must outlast the copies.
+        ptx.tma_store_wait_read()  # Shared memory must outlast the copies.
 
     shared_bytes = 1024 + memory + 16 * stages + 8 * teams
     return Kernel(
-        kernel, 32 * workers + 32, since=90, only=True, shared_bytes=shared_bytes, pdl=pdl
+        kernel,
+        32 * workers + 32,
+        min_arch=90,
+        arch_specific=True,
+        shared_bytes=shared_bytes,
+        pdl=pdl,
     )
 
 
 def grid(tiles: int) -> int:
     """At most a block for each multiprocessor, with equal shares."""
-    return blocks(tiles, blocks(tiles, driver.processors())) if tiles else 0
+    return ceil_div(tiles, ceil_div(tiles, driver.processors())) if tiles else 0
 
 
 def choose(m: int, n: int) -> Tile:
     """The largest tile that still gives most multiprocessors one."""
     for tile in (Tile(128, 128, 6, 2), Tile(64, 128, 6, 2), Tile(64, 64, 8)):
         fits = tile.rows < 2 * m and tile.cols < 2 * n
-        if fits and blocks(m, tile.rows) * blocks(n, tile.cols) > driver.processors() // 2:
+        if fits and ceil_div(m, tile.rows) * ceil_div(n, tile.cols) > driver.processors() // 2:
             return tile
     return Tile(64, 32, 6)

@@ -5,15 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Kernel, blocks
-from perfkit.device.launch import Launch
-from perfkit.device.ptx import f32, i64, u32
-from perfkit.device.views import View, blank
+from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
-from perfkit.harness.problem import Problem
-from perfkit.harness.tolerance import Tolerance
 from perfkit.kernels.parts import operands
+from perfkit.lang import Kernel, Launch, ceil_div, device_function, f32, i64, u32
+from perfkit.spec.problem import Problem
+from perfkit.spec.tolerance import Tolerance
 
 # One more product of -128 by -128 would not fit an int32.
 LONGEST = (2**31 - 1) // 128**2
@@ -59,13 +56,15 @@ def transposed(b: np.ndarray) -> dict[str, np.ndarray]:
     return {"b_t": np.ascontiguousarray(b.T)}
 
 
-def blanks(m: int, n: int, k: int, by_column: bool = False, b: str = "b_t") -> dict[str, Any]:
+def example_arguments(
+    m: int, n: int, k: int, by_column: bool = False, b: str = "b_t"
+) -> dict[str, Any]:
     return {
-        "a": blank(m, k, dtype=np.int8),
-        b: blank(*((k, n) if b == "b" else (n, k)), dtype=np.int8),
+        "a": placeholder(m, k, dtype=np.int8),
+        b: placeholder(*((k, n) if b == "b" else (n, k)), dtype=np.int8),
         "scale": 1.0,
-        "out": blank(m, n),
-        "column_scales": blank(n) if by_column else None,
+        "out": placeholder(m, n),
+        "column_scales": placeholder(n) if by_column else None,
     }
 
 
@@ -92,9 +91,9 @@ def over_tiles(
 ) -> Launch:
     """A block for each tile of the output, in the order that `corner` expects."""
     m, n = out.shape
-    down = blocks(m, tile[0])
+    down = ceil_div(m, tile[0])
     result = out, column_scales or out, scale, m, n, operands.pitch(out)
-    return kernel.over(down * blocks(n, tile[1]), *sources, *result, down)
+    return kernel.over(down * ceil_div(n, tile[1]), *sources, *result, down)
 
 
 @device_function

@@ -3,13 +3,8 @@
 import functools
 from typing import Any
 
-from numba import cuda
-
-from perfkit.device import ptx, ptx_integer, ptx_shared
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Bytes, Floats, Kernel, specialized
-from perfkit.device.ptx import i32
 from perfkit.kernels.gemm_i8_dequant.product import corner, scaled_store
+from perfkit.lang import Bytes, Floats, Kernel, cuda, device_function, i32, ptx, specialized, u8
 
 THREADS = 256
 PLAIN_TILE, DP4A_TILE, MMA_TILE = (8, 32), (64, 64), (128, 128)
@@ -65,14 +60,16 @@ def slab_loader(rows: int, aligned: bool, waits: bool) -> Any:
             inside = top + row < count and col < k
             index, to = (top + row) * k + col if inside else 0, slab + place(row, piece)
             if aligned and not waits:
-                ptx_shared.copy16(to, matrix, index, 16 if inside else 0)
+                ptx.cp_async_16(to, matrix, index, 16 if inside else 0)
                 continue
             if aligned:
-                words[0], words[1], words[2], words[3] = ptx_integer.load16(matrix, index, inside)
+                words[0], words[1], words[2], words[3] = ptx.ld_v4_b32_from_bytes(
+                    matrix, index, inside
+                )
             for i in range(0 if aligned else 16):
                 byte = i32(matrix[index + i]) if inside and col + i < k else i32(0)
-                words[i >> 2] = ptx_integer.shift_in(words[i >> 2] if i & 3 else 0, byte)
-            ptx_shared.store4(to, words[0], words[1], words[2], words[3])
+                words[i >> 2] = ptx.shift_in_byte(words[i >> 2] if i & 3 else 0, byte)
+            ptx.st_shared_v4_b32(to, words[0], words[1], words[2], words[3])
 
     return load
 
@@ -95,7 +92,7 @@ def shared_dp4a(aligned: bool, by_column: bool) -> Kernel:
         down: int,
     ) -> None:
         sums, ours = cuda.local.array(16, i32), cuda.local.array(16, i32)
-        a_slab = ptx_shared.address_of(cuda.shared.array(0, ptx.u8), 0) + 15 & -16
+        a_slab = ptx.cvta_shared(cuda.shared.array(0, u8), 0) + 15 & -16
         b_slab, y, x = a_slab + 64 * DEPTH, ptx.thread() >> 4, ptx.thread() & 15
         top, left = corner(ptx.block(), down, 64, 64)
         for i in range(16):
@@ -106,13 +103,13 @@ def shared_dp4a(aligned: bool, by_column: bool) -> Kernel:
             cuda.syncthreads()  # The slabs are whole.
             for piece in range(4):
                 for i in range(4):
-                    four = ptx_shared.load4(a_slab + place(y + 16 * i, piece))
+                    four = ptx.ld_shared_v4_b32(a_slab + place(y + 16 * i, piece))
                     ours[4 * i], ours[4 * i + 1], ours[4 * i + 2], ours[4 * i + 3] = four
                 for j in range(4):
-                    theirs = ptx_shared.load4(b_slab + place(x + 16 * j, piece))
+                    theirs = ptx.ld_shared_v4_b32(b_slab + place(x + 16 * j, piece))
                     for i in range(16):
                         at = (i & 12) + j
-                        sums[at] = ptx_integer.dot4(ours[i], theirs[i & 3], sums[at])
+                        sums[at] = ptx.dp4a(ours[i], theirs[i & 3], sums[at])
             cuda.syncthreads()  # All have read them, before any thread loads the next.
         result = out, column_scales, scale, m, n, pitch
         for i in range(16):
@@ -128,20 +125,20 @@ def slab_product(sums: Any, a_slab: int, b_slab: int, lane: int) -> None:
     for half in range(2):
         for j in range(2):
             row, piece = 16 * j + (lane >> 4 << 3) + (lane & 7), 2 * half + (lane >> 3 & 1)
-            four = ptx_shared.load_matrices(b_slab + place(row, piece))
+            four = ptx.ldmatrix_x4(b_slab + place(row, piece))
             b[4 * j], b[4 * j + 1], b[4 * j + 2], b[4 * j + 3] = four
         for i in range(4):
             address = a_slab + place(16 * i + (lane & 15), 2 * half + (lane >> 4))
-            a0, a1, a2, a3 = ptx_shared.load_matrices(address)
+            a0, a1, a2, a3 = ptx.ldmatrix_x4(address)
             for j in range(4):
-                ptx_integer.mma_into(sums, 16 * i + 4 * j, a0, a1, a2, a3, b[2 * j], b[2 * j + 1])
+                ptx.mma_s8_into(sums, 16 * i + 4 * j, a0, a1, a2, a3, b[2 * j], b[2 * j + 1])
 
 
 @specialized
 def mma_async(aligned: bool, by_column: bool) -> Kernel:
     """Warp 4y + x owns 64 rows by 32 columns. The slabs of three later steps are on their way."""
     load, store = slab_loader(128, aligned, False), scaled_store(by_column)
-    oldest_arrived, slab = ptx_shared.copies_done(STAGES - 2), 128 * DEPTH
+    oldest_arrived, slab = ptx.cp_async_wait_group(STAGES - 2), 128 * DEPTH
 
     def kernel(
         a: Bytes,
@@ -156,7 +153,7 @@ def mma_async(aligned: bool, by_column: bool) -> Kernel:
         down: int,
     ) -> None:
         sums = cuda.local.array(64, i32)
-        ring = ptx_shared.address_of(cuda.shared.array(0, ptx.u8), 0) + 15 & -16
+        ring = ptx.cvta_shared(cuda.shared.array(0, u8), 0) + 15 & -16
         lane, y, x = ptx.thread() & 31, ptx.thread() >> 7, ptx.thread() >> 5 & 3
         top, left = corner(ptx.block(), down, 128, 128)
         steps = (k + DEPTH - 1) // DEPTH
@@ -171,7 +168,7 @@ def mma_async(aligned: bool, by_column: bool) -> Kernel:
                 stage = ring + (ahead & STAGES - 1) * 2 * slab
                 load(stage, a, top, m, k, ahead)
                 load(stage + slab, b_t, left, n, k, ahead)
-            ptx_shared.commit_copies()
+            ptx.cp_async_commit_group()
             if step >= 0:
                 stage = ring + (step & STAGES - 1) * 2 * slab
                 slab_product(sums, stage + 64 * y * DEPTH, stage + slab + 32 * x * DEPTH, lane)
@@ -180,4 +177,6 @@ def mma_async(aligned: bool, by_column: bool) -> Kernel:
         for i in range(64):
             store(result, top + (i & 48) + 4 * (i & 2), left + 2 * (i & 12) + (i & 1), sums[i])
 
-    return Kernel(kernel, THREADS, since=80, resident=2, shared_bytes=2 * STAGES * slab + 16)
+    return Kernel(
+        kernel, THREADS, min_arch=80, min_blocks_per_sm=2, shared_bytes=2 * STAGES * slab + 16
+    )

@@ -6,14 +6,13 @@ two rungs, and `tensor` the tuned one.
 
 import numpy as np
 
-from perfkit.device.kernel import launcher
-from perfkit.device.launch import Launch
-from perfkit.device.views import View, blank
-from perfkit.harness.problem import Problem
-from perfkit.harness.variant import Variant
+from perfkit.driver.views import View, placeholder
 from perfkit.kernels.group_gemv import plain, problems, tensor
 from perfkit.kernels.parts import traffic
-from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.variants import planned_variant
+from perfkit.lang import Launch, launcher
+from perfkit.spec.problem import Problem
+from perfkit.spec.variant import Variant
 
 __all__ = ["build"]
 
@@ -34,8 +33,8 @@ def build(name: str) -> tuple[Problem, list[Variant]]:
     def read(rows: int, cols: int, group: int = 64) -> int:
         return (rows * cols * bits // 8 + rows * cols // group * 8 + 4 * cols) // 16 * 16
 
-    def blanks(**shape: int) -> dict[str, View]:
-        return {"flat": blank(read(**shape), dtype=np.uint8), "y": blank(shape["rows"])}
+    def example_arguments(**shape: int) -> dict[str, View]:
+        return {"flat": placeholder(read(**shape), dtype=np.uint8), "y": placeholder(shape["rows"])}
 
-    probe = rung(read_floor, blanks, role="probe", prepare=joined, bytes=read)
+    probe = planned_variant(read_floor, example_arguments, role="probe", prepare=joined, bytes=read)
     return problems.problem(bits), [*plain.variants(bits), *tensor.variants(bits), probe]

@@ -3,18 +3,24 @@
 import functools
 from typing import Any
 
-from numba import cuda
-
-from perfkit.device import ptx, ptx_integer
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Words, blocks, launcher, specialized
-from perfkit.device.launch import Launch
-from perfkit.device.ptx import f32
-from perfkit.device.views import View
-from perfkit.harness.variant import Variant
+from perfkit.driver.views import View
 from perfkit.kernels.group_gemv import problems
-from perfkit.kernels.parts import pooling
-from perfkit.kernels.parts.ladder import ladder
+from perfkit.kernels.parts.variants import planned_variants
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Launch,
+    Words,
+    ceil_div,
+    cuda,
+    device_function,
+    f32,
+    launcher,
+    ptx,
+    reductions,
+    specialized,
+)
+from perfkit.spec.variant import Variant
 
 ROW_THREADS, TILE_THREADS = 64, 256
 TILE_ROWS = TILE_THREADS // 32
@@ -33,7 +39,7 @@ def word_product(bits: int, group: int) -> Any:
         codes, scales, zeros = weights
         word, zero, total = codes[at], zeros[at >> shift], f32(0)
         for i in range(each):
-            code = f32(ptx_integer.signed_field(word, i * bits, bits))
+            code = f32(ptx.bfe_s32(word, i * bits, bits))
             total = ptx.fma(code - zero, x[first + i * step], total)
         return scales[at >> shift] * total
 
@@ -59,7 +65,7 @@ def thread_per_row(bits: int, group: int) -> Kernel:
 @specialized
 def warp_per_row(bits: int, group: int) -> Kernel:
     """Lane l takes words l, l + 32 and so on. x lies transposed, so lanes read adjacent banks."""
-    product, warp_sum = word_product(bits, group), pooling.within_warp("sum", 32)
+    product, warp_sum = word_product(bits, group), reductions.warp_reduce("sum", 32)
     each = 32 // bits
     span, step = SPAN // each, SPAN // each + 32 // each
     floats = each * step
@@ -88,7 +94,7 @@ def warp_per_row(bits: int, group: int) -> Kernel:
 def variants(bits: int) -> list[Variant]:
     def plan(make: Any, per_block: int, *arrays: View) -> Launch:
         rows, cols, group = problems.checked_sizes(bits, *arrays)
-        return make(bits, group).over(blocks(rows, per_block), *arrays, rows, cols * bits // 32)
+        return make(bits, group).over(ceil_div(rows, per_block), *arrays, rows, cols * bits // 32)
 
     @launcher
     def row(codes: View, scales: View, zeros: View, x: View, y: View) -> Launch:
@@ -100,4 +106,4 @@ def variants(bits: int) -> list[Variant]:
         """A block for eight rows, which share x in shared memory. A warp's loads are adjacent."""
         return plan(warp_per_row, TILE_ROWS, codes, scales, zeros, x, y)
 
-    return ladder(functools.partial(problems.blanks, bits), row, tiled)
+    return planned_variants(functools.partial(problems.example_arguments, bits), row, tiled)

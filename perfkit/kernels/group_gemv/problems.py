@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.views import View, blank
+from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
-from perfkit.harness.problem import Problem
 from perfkit.kernels.parts import operands
+from perfkit.spec.problem import Problem
 
 GROUPS = (32, 64, 128)
 
@@ -66,8 +66,8 @@ def check_weights(bits: int, codes: Any, scales: Any, zeros: Any) -> None:
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray) or array.ndim != 2:
             raise UsageError(f"{name} must be a NumPy array of two dimensions.")
-    views = [blank(*array.shape, dtype=array.dtype) for array in arrays.values()]
-    x, y = blank(codes.shape[1] * 8 // bits), blank(len(codes))
+    views = [placeholder(*array.shape, dtype=array.dtype) for array in arrays.values()]
+    x, y = placeholder(codes.shape[1] * 8 // bits), placeholder(len(codes))
     checked_sizes(bits, views[0], views[1], views[2], x, y)
 
 
@@ -84,8 +84,14 @@ def checked_sizes(bits: int, codes: View, scales: View, zeros: View, x: View, y:
     return [rows, cols, cols // groups]
 
 
-def blanks(bits: int, rows: int, cols: int, group: int = 64) -> dict[str, View]:
+def example_arguments(bits: int, rows: int, cols: int, group: int = 64) -> dict[str, View]:
     check_shape(rows, cols, group)
-    each = blank(rows, cols // group)
-    codes = blank(rows, cols * bits // 8, dtype=np.int8)
-    return {"codes": codes, "scales": each, "zeros": each, "x": blank(cols), "y": blank(rows)}
+    each = placeholder(rows, cols // group)
+    codes = placeholder(rows, cols * bits // 8, dtype=np.int8)
+    return {
+        "codes": codes,
+        "scales": each,
+        "zeros": each,
+        "x": placeholder(cols),
+        "y": placeholder(rows),
+    }

@@ -9,20 +9,28 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from perfkit.device import ptx, ptx_integer, ptx_shared
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Words, blocks, launcher, specialized
-from perfkit.device.launch import Launch
-from perfkit.device.ptx import f32, i32
-from perfkit.device.views import View, blank
+from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
-from perfkit.harness.variant import Variant
 from perfkit.kernels.group_gemv import problems
-from perfkit.kernels.parts import operands, strips
-from perfkit.kernels.parts.ladder import rung
-from perfkit.kernels.parts.strips import ROWS, Team
+from perfkit.kernels.parts import operands, split_k
+from perfkit.kernels.parts.split_k import ROWS, Team
+from perfkit.kernels.parts.variants import planned_variant
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Launch,
+    Words,
+    ceil_div,
+    cuda,
+    device_function,
+    f32,
+    i32,
+    launcher,
+    ptx,
+    specialized,
+)
+from perfkit.spec.variant import Variant
 
 SPAN, STEPS = 256, 8
 # The words of one digit of a span. The odd one puts the four digits into different banks.
@@ -45,7 +53,11 @@ def pack(bits: int, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray) ->
     codes come, for each pair, g and group, the scale and zero of both rows.
     """
     codes, group = problems.unpacked(codes, bits), codes.shape[1] * 8 // bits // scales.shape[1]
-    down, spans, pairs = blocks(len(codes), ROWS), blocks(codes.shape[1], SPAN), SPAN // group // 2
+    down, spans, pairs = (
+        ceil_div(len(codes), ROWS),
+        ceil_div(codes.shape[1], SPAN),
+        SPAN // group // 2,
+    )
 
     def padded(matrix: np.ndarray, cols: int) -> np.ndarray:
         return np.pad(matrix, [(0, -len(matrix) % ROWS), (0, -matrix.shape[1] % cols)])
@@ -67,13 +79,13 @@ def tile_loader(bits: int, group: int) -> Any:
     @device_function
     def load(held: Any, figures: Any, packed: Any, tile: int, lane: int) -> None:
         for j in range(bits):
-            four = ptx_integer.stream4(packed, tile * words + 128 * j + 4 * lane, True)
+            four = ptx.ld_no_allocate_v4_b32(packed, tile * words + 128 * j + 4 * lane, True)
             held[4 * j], held[4 * j + 1], held[4 * j + 2], held[4 * j + 3] = four
         for p in range(pairs):
             index = tile * words + 128 * bits + 64 * p + 4 * (lane >> 1)
-            four = ptx_integer.stream4(packed, index, True)
+            four = ptx.ld_no_allocate_v4_b32(packed, index, True)
             for i in range(4):
-                figures[4 * p + i] = ptx_integer.as_float(four[i])
+                figures[4 * p + i] = ptx.as_float(four[i])
 
     return load
 
@@ -84,14 +96,14 @@ def to_digits(planes: Any, first: int, values: Any, lane: int) -> float:
     largest = f32(SMALLEST)
     for i in range(8):
         largest = ptx.maximum(largest, abs(values[i]))
-    unit = ptx_integer.warp_power(largest) * f32(2 / FULL)
+    unit = ptx.redux_max_exponent(largest) * f32(2 / FULL)
     factor = ptx.reciprocal(unit)
     for word in range(2):
-        planar = ptx_integer.transposed_bytes(
-            ptx_integer.signed_digits(values[4 * word] * factor),
-            ptx_integer.signed_digits(values[4 * word + 1] * factor),
-            ptx_integer.signed_digits(values[4 * word + 2] * factor),
-            ptx_integer.signed_digits(values[4 * word + 3] * factor),
+        planar = ptx.transposed_bytes(
+            ptx.signed_digits(values[4 * word] * factor),
+            ptx.signed_digits(values[4 * word + 1] * factor),
+            ptx.signed_digits(values[4 * word + 2] * factor),
+            ptx.signed_digits(values[4 * word + 3] * factor),
         )
         for digit in range(4):
             planes[first + digit * PLANE + 2 * lane + word] = planar[digit]
@@ -126,8 +138,8 @@ def span_product(bits: int, group: int) -> Any:
                 b0, b1 = (own, i32(0)) if lane < 16 else (i32(0), own)
                 a0, a1 = word(held, step, 0), word(held, step, 1)
                 a2, a3 = word(held, step, 2), word(held, step, 3)
-                ptx_integer.mma_into(sums, 0, a0, a1, a2, a3, b0, b1)
-                ptx_integer.mma_into(sums, 4, ones, ones, ones, ones, b0, b1)
+                ptx.mma_s8_into(sums, 0, a0, a1, a2, a3, b0, b1)
+                ptx.mma_s8_into(sums, 4, ones, ones, ones, ones, b0, b1)
             x_sum = f32(i32(sums[4] + 256 * sums[5]))
             for i in range(2):
                 dot = f32(i32(sums[2 * i] + 256 * sums[2 * i + 1]))
@@ -140,7 +152,7 @@ def span_product(bits: int, group: int) -> Any:
 @specialized
 def digit_gemv(bits: int, group: int, team: Team, pdl: bool) -> Kernel:
     load_tile, multiply = tile_loader(bits, group), span_product(bits, group)
-    (place, prepare, finish), down = strips.access(team, 1), 2.0 ** (bits - 8)
+    (place, prepare, finish), down = split_k.access(team, 1), 2.0 ** (bits - 8)
     words, floats = 4 * bits, 2 * SPAN // group
     plane_words, warps = 4 * PLANE * team.warps, team.size
 
@@ -151,32 +163,32 @@ def digit_gemv(bits: int, group: int, team: Team, pdl: bool) -> Kernel:
         lane, warp, spans = ptx.thread() & 31, ptx.thread() >> 5, (cols + SPAN - 1) >> 8
         totals[0], totals[1] = 0, 0
         if pdl:
-            ptx.let_next_start()
+            ptx.griddepcontrol_launch_dependents()
         prepare()
         while span < spans:
             col = span * SPAN + 8 * lane
-            ptx.prefetch(x, min(col, cols - 1))  # Or it would queue behind all the weights.
+            ptx.prefetch_l2(x, min(col, cols - 1))  # Or it would queue behind all the weights.
             load_tile(held, figures, packed, strip * spans + span, lane)
             if pdl:  # The weights are on their way; x may be the last launch's to write.
-                ptx.wait_for_previous()
-            ptx_shared.sync_warp()  # All have read the last digits before any writes the next.
+                ptx.griddepcontrol_wait()
+            ptx.bar_warp_sync()  # All have read the last digits before any writes the next.
             for i in range(0, 8, 4):
-                four = ptx.load4(x, col + i, col < cols, 0)
+                four = ptx.ld_v4_f32(x, col + i, col < cols, 0)
                 values[i], values[i + 1], values[i + 2], values[i + 3] = four
             unit = to_digits(planes, 4 * PLANE * warp, values, lane)
-            ptx_shared.sync_warp()
+            ptx.bar_warp_sync()
             unit *= f32(65536 * down) if lane & 1 else f32(down)
             multiply(totals, held, figures, planes, 4 * PLANE * warp, unit)
             span += warps
         finish(totals, y, rows, 0)
 
-    return strips.kernel(kernel, team, 1, pdl)
+    return split_k.kernel(kernel, team, 1, pdl)
 
 
 def choose(rows: int, cols: int, pdl: bool) -> Team:
     """A multiprocessor could hold 32 warps, but 24 with more registers each are faster."""
-    spans = blocks(cols, SPAN)
-    return strips.team_for(rows, spans, strips.cluster_for(rows, spans, 1, pdl), 24, 24)
+    spans = ceil_div(cols, SPAN)
+    return split_k.team_for(rows, spans, split_k.cluster_for(rows, spans, 1, pdl), 24, 24)
 
 
 def plan(bits: int, tiles: View, x: View, y: View, pdl: bool) -> Launch:
@@ -195,7 +207,7 @@ def plan(bits: int, tiles: View, x: View, y: View, pdl: bool) -> Launch:
 
 
 def _shape(bits: int, rows: int, cols: int, group: int) -> tuple[int, ...]:
-    return blocks(rows, ROWS), blocks(cols, SPAN), tile_words(bits, group)
+    return ceil_div(rows, ROWS), ceil_div(cols, SPAN), tile_words(bits, group)
 
 
 def variants(bits: int) -> list[Variant]:
@@ -213,8 +225,11 @@ def variants(bits: int) -> list[Variant]:
         problems.check_weights(bits, codes, scales, zeros)
         return {"tiles": pack(bits, codes, scales, zeros)}
 
-    def blanks(rows: int, cols: int, group: int = 64) -> dict[str, View]:
-        tiles = blank(*_shape(bits, rows, cols, group), dtype=np.int32)
-        return {"tiles": tiles, "x": blank(cols), "y": blank(rows)}
+    def example_arguments(rows: int, cols: int, group: int = 64) -> dict[str, View]:
+        tiles = placeholder(*_shape(bits, rows, cols, group), dtype=np.int32)
+        return {"tiles": tiles, "x": placeholder(cols), "y": placeholder(rows)}
 
-    return [rung(fn, blanks, prepare=prepare, pdl=fn is tuned_pdl) for fn in (tuned, tuned_pdl)]
+    return [
+        planned_variant(fn, example_arguments, prepare=prepare, pdl=fn is tuned_pdl)
+        for fn in (tuned, tuned_pdl)
+    ]

@@ -3,10 +3,10 @@
 `group`, `combine` and `layer` each hold a problem and its rungs. `routing` is what they share.
 """
 
-from perfkit.harness.problem import Problem
-from perfkit.harness.variant import Variant
 from perfkit.kernels.moe import combine, group, layer, stages
 from perfkit.kernels.moe.routing import check
+from perfkit.spec.problem import Problem
+from perfkit.spec.variant import Variant
 
 __all__ = ["check", "combine", "group", "layer"]
 

@@ -3,17 +3,26 @@
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from perfkit.device import ptx, ptx_integer
-from perfkit.device.kernel import Floats, Kernel, Launch, Words, blocks, launcher, specialized
-from perfkit.device.ptx import f32, i32
-from perfkit.device.views import View, blank
-from perfkit.harness.problem import Problem
+from perfkit.driver.views import View, placeholder
 from perfkit.kernels.moe import routing as routes
 from perfkit.kernels.moe.routing import report_unless_valid
 from perfkit.kernels.parts import operands
-from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.variants import planned_variant
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Launch,
+    Words,
+    ceil_div,
+    cuda,
+    f32,
+    i32,
+    launcher,
+    ptx,
+    specialized,
+)
+from perfkit.spec.problem import Problem
 
 __all__ = ["fused", "problem", "separate", "work_bytes"]
 
@@ -69,16 +78,16 @@ def combine(top: int, restores: bool, sums: bool, ahead: bool) -> Kernel:
         if col >= hidden:
             return
         for j in range(top if ahead else 0):
-            ptx.prefetch(rows, (first + j) * hidden + col)
+            ptx.prefetch_l2(rows, (first + j) * hidden + col)
         for j in range(top):
-            own[j] = ptx_integer.load1(places, first + j, True)
-            factors[j] = ptx.load1(weights, first + j, True, 0) if sums else f32(0)
+            own[j] = ptx.ld_b32(places, first + j, True)
+            factors[j] = ptx.ld_f32(weights, first + j, True, 0) if sums else f32(0)
         for j in range(top):
             kept = own[j] >= 0 and own[j] < total
             if restores:
-                four = ptx.load4(rows, own[j] * hidden + col, kept, 0)
+                four = ptx.ld_v4_f32(rows, own[j] * hidden + col, kept, 0)
             else:
-                four = ptx.load4(rows, (first + j) * hidden + col, True, 0)
+                four = ptx.ld_v4_f32(rows, (first + j) * hidden + col, True, 0)
             values[4 * j], values[4 * j + 1], values[4 * j + 2], values[4 * j + 3] = four
             factors[j] = factors[j] if kept else f32(0)
         for j in range(top):
@@ -88,9 +97,11 @@ def combine(top: int, restores: bool, sums: bool, ahead: bool) -> Kernel:
                     values[i] = ptx.fma(factors[j], values[at + i], values[i] if j else f32(0))
             else:
                 a, b, c, d = values[at], values[at + 1], values[at + 2], values[at + 3]
-                ptx.store4(out, (first + j) * hidden + col, a, b, c, d)
+                ptx.st_v4_f32(out, (first + j) * hidden + col, a, b, c, d)
         if sums:
-            ptx.store4(out, ptx.block() * hidden + col, values[0], values[1], values[2], values[3])
+            ptx.st_v4_f32(
+                out, ptx.block() * hidden + col, values[0], values[1], values[2], values[3]
+            )
         if restores and col == 0:
             for j in range(top):
                 report_unless_valid(errors, own[j], total)
@@ -106,7 +117,7 @@ def plan(
 
     def launch(source: View, target: View, restores: bool, sums: bool) -> Launch:
         kernel = combine(top, restores, sums, restores and 4 * rows.size <= ONE_WAVE)
-        grid = tokens, blocks(hidden, 4 * THREADS)
+        grid = tokens, ceil_div(hidden, 4 * THREADS)
         return kernel.over(grid, source, places, weights, target, errors, places.size, hidden)
 
     if restored is None:
@@ -149,14 +160,14 @@ def prepare(tokens: int, top: int, hidden: int) -> dict[str, Any]:
     return routes.scratch(work_bytes(tokens, top, hidden))
 
 
-def blanks(tokens: int, top: int = 4, hidden: int = 256, **_: Any) -> dict[str, View]:
+def example_arguments(tokens: int, top: int = 4, hidden: int = 256, **_: Any) -> dict[str, View]:
     return {
-        "rows": blank(tokens * top, hidden),
-        "places": blank(tokens, top, dtype="i4"),
-        "weights": blank(tokens, top),
-        "out": blank(tokens, hidden),
+        "rows": placeholder(tokens * top, hidden),
+        "places": placeholder(tokens, top, dtype="i4"),
+        "weights": placeholder(tokens, top),
+        "out": placeholder(tokens, hidden),
         **routes.blank_scratch(work_bytes(tokens, top, hidden)),
     }
 
 
-variants = [rung(fn, blanks, prepare=prepare) for fn in (separate, fused)]
+variants = [planned_variant(fn, example_arguments, prepare=prepare) for fn in (separate, fused)]

@@ -8,16 +8,23 @@ many routes each expert has before each chunk, and in its last row how many in a
 import functools
 from typing import Any
 
-from numba import cuda
-
-from perfkit.device import ptx, ptx_integer, ptx_shared
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Launch, Words, blocks, specialized
-from perfkit.device.ptx import f32, i32
-from perfkit.device.views import View
+from perfkit.driver.views import View
 from perfkit.kernels.moe import rows
 from perfkit.kernels.moe.routing import bin_of, report_unless_valid
 from perfkit.kernels.moe.rows import ROUTES, THREADS
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Launch,
+    Words,
+    ceil_div,
+    cuda,
+    device_function,
+    f32,
+    i32,
+    ptx,
+    specialized,
+)
 
 PER = 8
 CHUNK = PER * THREADS
@@ -25,20 +32,20 @@ CHUNK = PER * THREADS
 
 def bins_for(experts: int) -> int:
     """Room for the experts and the dropped routes, in a whole number for each lane of a warp."""
-    return 32 * blocks(experts + 1, 32)
+    return 32 * ceil_div(experts + 1, 32)
 
 
 @functools.cache
 def histograms(bins: int) -> Any:
     """Counts the chunk's routes ahead of `first`, and from counts[bins] on, the rest of them."""
-    passes = blocks(2 * bins, THREADS)
+    passes = ceil_div(2 * bins, THREADS)
 
     @device_function
     def count(counts: Any, ids: Any, chunk: int, first: int, routes: int, experts: int) -> None:
         held, start = cuda.local.array(PER, i32), chunk * CHUNK + ptx.thread()
         left, ahead = i32(routes - start), i32(first - start)
         for j in range(PER):
-            held[j] = ptx_integer.load1(ids, start + j * THREADS, j * THREADS < left)
+            held[j] = ptx.ld_b32(ids, start + j * THREADS, j * THREADS < left)
         for j in range(passes):
             if j * THREADS + ptx.thread() < 2 * bins:
                 counts[j * THREADS + ptx.thread()] = 0
@@ -94,7 +101,7 @@ def scanner(bins: int) -> Any:
             own = i32(own + counts[lane * each + i] + counts[bins + lane * each + i])
         total = own
         for step in range(5):
-            below = ptx_integer.shuffle_up(total, 1 << step)
+            below = ptx.shfl_up(total, 1 << step)
             total = i32(total + below) if lane >= 1 << step else total
         for i in range(each):
             counts[bins + lane * each + i] = total - own + totals[i]
@@ -106,7 +113,7 @@ def scanner(bins: int) -> Any:
 def scatter(bins: int, narrow: bool, chunked: bool) -> Kernel:
     """A block owns 32 routes. Their rows are on their way while it works out where they go."""
     histogram, scan, store = histograms(bins), scanner(bins), rows.eight_storer(narrow)
-    size, passes = 2 * bins, blocks(bins, THREADS)
+    size, passes = 2 * bins, ceil_div(bins, THREADS)
 
     def kernel(
         x: Floats,
@@ -127,7 +134,7 @@ def scatter(bins: int, narrow: bool, chunked: bool) -> Kernel:
         values, thread, first = cuda.local.array(8, f32), ptx.thread(), ptx.block() * ROUTES
         route, col = first + (thread >> 3), cuda.blockIdx.y * rows.COLS + 8 * (thread & 7)
         copies, placing = route < routes and col < hidden, first + thread
-        expert = ptx_integer.load1(ids, placing, thread < ROUTES and placing < routes)
+        expert = ptx.ld_b32(ids, placing, thread < ROUTES and placing < routes)
         rows.load_eight(values, x, route, top, col, hidden, copies)
         histogram(counts, ids, first // CHUNK, first, routes, experts)
         if chunked:
@@ -138,9 +145,9 @@ def scatter(bins: int, narrow: bool, chunked: bool) -> Kernel:
             cuda.syncthreads()
         if thread < ROUTES:
             scan(counts)
-            ptx_shared.sync_warp()  # The offsets are whole.
+            ptx.bar_warp_sync()  # The offsets are whole.
             own = bin_of(expert, experts)
-            place = counts[bins + own] + counts[own] + ptx_integer.equals_below(own)
+            place = counts[bins + own] + counts[own] + ptx.match_any_rank(own)
             found[thread] = place
             if placing < routes and cuda.blockIdx.y == 0:
                 sorted_ids[place], places[placing] = (own, place) if own < experts else (-1, -1)
@@ -152,17 +159,17 @@ def scatter(bins: int, narrow: bool, chunked: bool) -> Kernel:
             if first == 0 and cuda.blockIdx.y == 0 and j * THREADS + thread <= experts:
                 offsets[j * THREADS + thread] = counts[bins + j * THREADS + thread]
 
-    return Kernel(kernel, THREADS, since=80 if narrow else 75)
+    return Kernel(kernel, THREADS, min_arch=80 if narrow else 75)
 
 
 def table_shape(routes: int, experts: int) -> tuple[int, int]:
-    return blocks(routes, CHUNK) + 1, experts + 1
+    return ceil_div(routes, CHUNK) + 1, experts + 1
 
 
 def tabulate(ids: View, table: View, experts: int) -> list[Launch]:
-    if (chunks := blocks(ids.size, CHUNK)) == 1:
+    if (chunks := ceil_div(ids.size, CHUNK)) == 1:
         return []
     return [
         count_chunks(bins_for(experts)).over(chunks, ids, table, ids.size, experts),
-        sum_chunks().over(blocks(experts + 1, 32), table, chunks, experts + 1),
+        sum_chunks().over(ceil_div(experts + 1, 32), table, chunks, experts + 1),
     ]

@@ -4,16 +4,11 @@ A matrix's rows go in pairs, r and r + half. For the first product, which is `ga
 gate and its up, and gives silu(gate) * up. `tensor` has the tuned kernel.
 """
 
-from numba import cuda
-
-from perfkit.device import ptx
-from perfkit.device.kernel import Floats, Kernel, Launch, Words, specialized
-from perfkit.device.ptx import f32, i32
-from perfkit.device.views import View
+from perfkit.driver.views import View
 from perfkit.kernels.moe import tensor
 from perfkit.kernels.moe.tiles import find_tile, slots
-from perfkit.kernels.parts import pooling
 from perfkit.kernels.silu_gate import precise_silu
+from perfkit.lang import Floats, Kernel, Launch, Words, cuda, f32, i32, ptx, reductions, specialized
 
 GROUP = 64
 PLAIN_TILE, PLAIN_WARPS = 8, 4
@@ -22,7 +17,7 @@ PLAIN_TILE, PLAIN_WARPS = 8, 4
 @specialized
 def plain(gated: bool) -> Kernel:
     """A warp owns a pair of rows, and lane l their words l, l + 32 and so on. All is float32."""
-    warp_sum, count = pooling.within_warp("sum", 32), 2 * PLAIN_TILE
+    warp_sum, count = reductions.warp_reduce("sum", 32), 2 * PLAIN_TILE
 
     def kernel(
         codes: Words,
@@ -54,7 +49,7 @@ def plain(gated: bool) -> Kernel:
                     weights[8 * h + i] = ptx.fma(f32(i32(word >> 4 * i & 15)), scale, bias)
             for j in range(count):
                 r, i = j >> 1, 4 * (j & 1)
-                four = ptx.load4(source, (first + r) * cols + col + i, r < held, 0)
+                four = ptx.ld_v4_f32(source, (first + r) * cols + col + i, r < held, 0)
                 for k in range(4):
                     sums[2 * r] = ptx.fma(weights[i + k], four[k], sums[2 * r])
                     sums[2 * r + 1] = ptx.fma(weights[8 + i + k], four[k], sums[2 * r + 1])

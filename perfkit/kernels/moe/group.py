@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.kernel import Launch, launcher
-from perfkit.device.views import View, blank
-from perfkit.harness.problem import Problem
-from perfkit.harness.tolerance import Tolerance
+from perfkit.driver.views import View, placeholder
 from perfkit.kernels.moe import counting as by_counting
 from perfkit.kernels.moe import routing as routes
 from perfkit.kernels.moe import rows, sorting
 from perfkit.kernels.parts import operands
-from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.variants import planned_variant
+from perfkit.lang import Launch, launcher
+from perfkit.spec.problem import Problem
+from perfkit.spec.tolerance import Tolerance
 
 __all__ = ["argsort", "counting", "problem", "work_bytes"]
 
@@ -101,12 +101,14 @@ def prepare(experts: int, tokens: int, top: int) -> dict[str, Any]:
     return routes.scratch(work_bytes(experts, tokens, top))
 
 
-def blanks(experts: int, tokens: int, top: int = 4, hidden: int = 64, **_: Any) -> dict[str, View]:
+def example_arguments(
+    experts: int, tokens: int, top: int = 4, hidden: int = 64, **_: Any
+) -> dict[str, View]:
     parts = outputs(experts, tokens, top, hidden)
     return {
-        "x": blank(tokens, hidden),
-        "ids": blank(tokens, top, dtype="i4"),
-        **{name: blank(*shape, dtype=dtype) for name, (shape, dtype) in parts.items()},
+        "x": placeholder(tokens, hidden),
+        "ids": placeholder(tokens, top, dtype="i4"),
+        **{name: placeholder(*shape, dtype=dtype) for name, (shape, dtype) in parts.items()},
         **routes.blank_scratch(work_bytes(experts, tokens, top)),
     }
 
@@ -117,6 +119,6 @@ COUNTS = (
     "up to 2,048 routes, whose two waits for memory overlap."
 )
 variants = [
-    rung(argsort, blanks, prepare=prepare, name="argsort", about=SORTS),
-    rung(counting, blanks, prepare=prepare, name="counting", about=COUNTS),
+    planned_variant(argsort, example_arguments, prepare=prepare, name="argsort", about=SORTS),
+    planned_variant(counting, example_arguments, prepare=prepare, name="counting", about=COUNTS),
 ]

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perfkit import cores
-from perfkit.device.kernel import Launch, launcher
-from perfkit.device.views import View, blank
+from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
-from perfkit.harness.problem import Problem
-from perfkit.harness.tolerance import Tolerance
-from perfkit.harness.variant import Variant
 from perfkit.kernels import silu_gate
 from perfkit.kernels.moe import combine, group, rows
 from perfkit.kernels.moe import experts as products
 from perfkit.kernels.moe import routing as routes
 from perfkit.kernels.moe.experts import GROUP
 from perfkit.kernels.parts import operands
-from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.variants import planned_variant
+from perfkit.lang import Launch, launcher
+from perfkit.spec.problem import Problem
+from perfkit.spec.tolerance import Tolerance
+from perfkit.spec.variant import Variant
+from perfkit.threads import thread_map
 
 __all__ = ["argsort", "counting", "problem", "tuned", "work_bytes"]
 
@@ -114,7 +114,7 @@ def reference(x: np.ndarray, ids: np.ndarray, weights: np.ndarray, **matrices: A
         gate, up = np.split(times(x[order.routes[own] // ids.shape[1]], *first), 2, axis=1)
         results[own] = times(silu_gate.reference(gate, up), *second)
 
-    cores.each(run, np.flatnonzero(np.diff(order.offsets)).tolist())
+    thread_map(run, np.flatnonzero(np.diff(order.offsets)).tolist())
     return combine.reference(results, order.places, weights)
 
 
@@ -216,9 +216,11 @@ def prepare(experts: int, tokens: int, top: int, hidden: int, intermediate: int)
     return routes.scratch(work_bytes(experts, tokens, top, hidden, intermediate))
 
 
-def blanks(routing: str = "", **shape: int) -> dict[str, View]:
+def example_arguments(routing: str = "", **shape: int) -> dict[str, View]:
     sizes = Sizes(**shape).check()
-    arrays = {name: blank(*own, dtype=dtype) for name, (own, dtype) in sizes.operands().items()}
+    arrays = {
+        name: placeholder(*own, dtype=dtype) for name, (own, dtype) in sizes.operands().items()
+    }
     return arrays | routes.blank_scratch(work_bytes(*sizes))
 
 
@@ -239,8 +241,13 @@ RUNGS = {
 
 def variant(name: str, path: Path, about: str) -> Variant:
     own = BFLOAT16_TOLERANCE if path.narrow else None
-    return rung(
-        layer_launcher(path), blanks, prepare=prepare, name=name, about=about, tolerance=own
+    return planned_variant(
+        layer_launcher(path),
+        example_arguments,
+        prepare=prepare,
+        name=name,
+        about=about,
+        tolerance=own,
     )
 
 

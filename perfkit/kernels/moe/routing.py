@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perfkit.device import driver, ptx_integer
-from perfkit.device.base import host_bytes
-from perfkit.device.inline import device_function
-from perfkit.device.ptx import i64, u32
-from perfkit.device.views import View, blank, view_of
+from perfkit import driver
+from perfkit.driver import host_bytes
+from perfkit.driver.views import View, placeholder, view_of
 from perfkit.errors import UsageError
-from perfkit.harness.variant import Scratch
 from perfkit.kernels.parts import operands
+from perfkit.lang import device_function, i64, ptx, u32
+from perfkit.spec.variant import Scratch
 
 ROUTINGS = ("uniform", "skewed", "random")
 MOST_EXPERTS, MOST_TOP, MOST_ROUTES = 1024, 32, 2**30
@@ -80,7 +79,7 @@ def bin_of(expert: int, experts: int) -> int:
 @device_function
 def report_unless_valid(errors: Any, number: int, count: int) -> None:
     if number < -1 or number >= count:
-        ptx_integer.count_off(errors, 0, 2**31 - 1)
+        ptx.atom_inc(errors, 0, 2**31 - 1)
 
 
 def check(errors: Any) -> None:
@@ -112,7 +111,7 @@ def carve(work: View, parts: Parts) -> dict[str, View]:
         raise UsageError(f"work must be at least {needed:,} contiguous uint8, aligned to 16.")
     for name, (shape, dtype) in parts.items():
         place = {"address": address, "on_host": work.on_host, "owner": work.owner}
-        found[name] = replace(blank(*shape, dtype=dtype), **place)
+        found[name] = replace(placeholder(*shape, dtype=dtype), **place)
         address += _padded(shape, dtype)
     return found
 
@@ -122,7 +121,7 @@ def scratch(nbytes: int) -> dict[str, Scratch]:
 
 
 def blank_scratch(nbytes: int) -> dict[str, View]:
-    return {"work": blank(nbytes, dtype=np.uint8), "errors": blank(1, dtype=np.int32)}
+    return {"work": placeholder(nbytes, dtype=np.uint8), "errors": placeholder(1, dtype=np.int32)}
 
 
 def checked_sizes(name: str, table: View, rows: View, experts: int, errors: View) -> list[int]:

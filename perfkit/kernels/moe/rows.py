@@ -3,10 +3,7 @@
 import functools
 from typing import Any
 
-from perfkit.device import ptx, ptx_bfloat, ptx_integer
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import blocks
-from perfkit.device.ptx import i64, u32
+from perfkit.lang import ceil_div, device_function, i64, ptx, u32
 
 THREADS, ROUTES, COLS = 256, 32, 64
 # Rows for the tensor cores are bfloat16, in spans of this many columns.
@@ -14,11 +11,11 @@ SPAN = 256
 
 
 def grid(routes: int, hidden: int) -> tuple[int, int]:
-    return blocks(routes, ROUTES), blocks(hidden, COLS)
+    return ceil_div(routes, ROUTES), ceil_div(hidden, COLS)
 
 
 def narrow_words(cols: int) -> int:
-    return blocks(cols, SPAN) * SPAN // 2
+    return ceil_div(cols, SPAN) * SPAN // 2
 
 
 @device_function
@@ -37,22 +34,22 @@ def load_eight(
 ) -> None:
     first = i64(u32(route) // u32(top)) * hidden + col
     for i in range(0, 8, 4):
-        values[i], values[i + 1], values[i + 2], values[i + 3] = ptx.load4(x, first + i, inside, 0)
+        values[i], values[i + 1], values[i + 2], values[i + 3] = ptx.ld_v4_f32(
+            x, first + i, inside, 0
+        )
 
 
 @functools.cache
 def eight_storer(narrow: bool) -> Any:
     @device_function
     def word(values: Any, i: int) -> int:
-        return (
-            ptx_bfloat.pair(values[i], values[i + 4]) if narrow else ptx_integer.as_word(values[i])
-        )
+        return ptx.cvt_bf16x2(values[i], values[i + 4]) if narrow else ptx.as_word(values[i])
 
     @device_function
     def store(gathered: Any, first: int, col: int, values: Any) -> None:
         at = first + (narrow_place(col) if narrow else col)
         for i in range(0, 4 if narrow else 8, 4):
             a, b = word(values, i), word(values, i + 1)
-            ptx_integer.store4(gathered, at + i, a, b, word(values, i + 2), word(values, i + 3))
+            ptx.st_v4_b32(gathered, at + i, a, b, word(values, i + 2), word(values, i + 3))
 
     return store

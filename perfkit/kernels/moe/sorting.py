@@ -5,16 +5,24 @@ Every comparator puts the smaller key first, so keys past the end count as infin
 
 from typing import Any
 
-from numba import cuda
-
-from perfkit.device import ptx
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Launch, Longs, Words, blocks, specialized
-from perfkit.device.ptx import f32, i64
-from perfkit.device.views import View
+from perfkit.driver.views import View
 from perfkit.kernels.moe import rows
 from perfkit.kernels.moe.routing import bin_of, report_unless_valid
 from perfkit.kernels.parts.rowwise import power_of_two
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Launch,
+    Longs,
+    Words,
+    ceil_div,
+    cuda,
+    device_function,
+    f32,
+    i64,
+    ptx,
+    specialized,
+)
 
 # Keys that a block sorts in shared memory.
 TILE = 2048
@@ -109,7 +117,7 @@ def gather(narrow: bool) -> Kernel:
             for each in range(expert + 1 + member, experts + 1, 8):
                 offsets[each] = routes
 
-    return Kernel(kernel, rows.THREADS, since=80 if narrow else 75)
+    return Kernel(kernel, rows.THREADS, min_arch=80 if narrow else 75)
 
 
 def sort(ids: View, keys: View, errors: View, experts: int) -> list[Launch]:
@@ -119,14 +127,14 @@ def sort(ids: View, keys: View, errors: View, experts: int) -> list[Launch]:
 
     def in_tiles(fresh: bool) -> Launch:
         return sort_tiles(size, fresh).over(
-            blocks(routes, size), ids, keys, errors, routes, experts
+            ceil_div(routes, size), ids, keys, errors, routes, experts
         )
 
     launches = [in_tiles(True)]
     gaps: list[int] = []
     while (widest := size << len(gaps)) < whole:
         gaps.insert(0, widest)
-        grid = blocks(whole // 2, THREADS)
+        grid = ceil_div(whole // 2, THREADS)
         launches += [merge_step().over(grid, keys, routes, gap, widest) for gap in gaps]
         launches.append(in_tiles(False))
     return launches

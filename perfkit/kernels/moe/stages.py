@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.base import host_bytes
-from perfkit.device.views import BFLOAT16, view_of
+from perfkit.driver import host_bytes
+from perfkit.driver.views import view_of
+from perfkit.dtypes import BFLOAT16
 from perfkit.kernels.moe import layer
 from perfkit.kernels.moe import routing as routes
 from perfkit.kernels.moe.layer import Path, Sizes
-from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.variants import planned_variant
 
 
 @functools.cache
@@ -49,9 +50,9 @@ STAGES = {
     "combine_fused": ("combine", Path(True, False, True), "The combine in one."),
 }
 probes = [
-    rung(
+    planned_variant(
         layer.layer_launcher(path, stage),
-        layer.blanks,
+        layer.example_arguments,
         name=name,
         about=about,
         role="probe",

@@ -6,15 +6,23 @@ The routes' rows are narrow. They go through shared memory, so that a block's wa
 import functools
 from typing import Any, NamedTuple
 
-from numba import cuda
-
-from perfkit.device import driver, ptx, ptx_bfloat, ptx_integer, ptx_shared
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Words, blocks, specialized
-from perfkit.device.ptx import f32, i32, u8
+from perfkit import driver
 from perfkit.kernels.moe.rows import SPAN, narrow_place
 from perfkit.kernels.moe.tiles import find_tile
 from perfkit.kernels.silu_gate import fast_silu
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Words,
+    ceil_div,
+    cuda,
+    device_function,
+    f32,
+    i32,
+    ptx,
+    specialized,
+    u8,
+)
 
 # In shared memory: floats from one route's 16 sums to the next's, and bytes from one route's span
 # to the next's. Both spread the routes over the banks.
@@ -40,10 +48,10 @@ def load_weights(words: Any, figures: Any, matrix: Any, first: int, inside: bool
     for q in range(4):
         group = first + (8 * (q & 1) + half * (q >> 1)) * groups
         for i in range(8 * q, 8 * q + 8, 4):
-            four = ptx_integer.load4(codes, 8 * group + (i & 4), inside)
+            four = ptx.ld_v4_b32(codes, 8 * group + (i & 4), inside)
             words[i], words[i + 1], words[i + 2], words[i + 3] = four
-        figures[2 * q] = ptx.load1(scales, group, inside, 0)
-        figures[2 * q + 1] = ptx.load1(biases, group, inside, 0)
+        figures[2 * q] = ptx.ld_f32(scales, group, inside, 0)
+        figures[2 * q + 1] = ptx.ld_f32(biases, group, inside, 0)
 
 
 @functools.cache
@@ -64,11 +72,11 @@ def span_product(eights: int, decodes: bool) -> Any:
         for q in range(4):
             scale = figures[2 * q]
             middle = ptx.fma(scale, f32(8), figures[2 * q + 1])
-            pairs[2 * q] = ptx_bfloat.pair(scale, scale)
-            pairs[2 * q + 1] = ptx_bfloat.pair(middle, middle)
+            pairs[2 * q] = ptx.cvt_bf16x2(scale, scale)
+            pairs[2 * q + 1] = ptx.cvt_bf16x2(middle, middle)
         for w in range(8):
             for j in range(eights):
-                four = ptx_shared.load4(at + 8 * j * ROUTE_BYTES + 64 * w)
+                four = ptx.ld_shared_v4_b32(at + 8 * j * ROUTE_BYTES + 64 * w)
                 x[4 * j], x[4 * j + 1], x[4 * j + 2], x[4 * j + 3] = four
             for step in range(4):
                 h, s = step & 1, step & 2
@@ -76,12 +84,12 @@ def span_product(eights: int, decodes: bool) -> Any:
                     q, shift = 2 * h + (i & 1), 4 * (s + (i >> 1))
                     word, scales, middles = words[8 * q + w], pairs[2 * q], pairs[2 * q + 1]
                     if decodes:
-                        a[i] = ptx_bfloat.scaled_nibbles(word, shift, scales, middles)
+                        a[i] = ptx.dequantize_u4_bf16x2(word, shift, scales, middles)
                     else:  # Every load is still used.
                         a[i] = word if shift == 0 else scales if shift == 4 else middles
                 for j in range(eights):
                     b0, b1 = x[4 * j + s], x[4 * j + s + 1]
-                    ptx_bfloat.mma_into(sums, 8 * j + 4 * h, a[0], a[1], a[2], a[3], b0, b1)
+                    ptx.mma_bf16_into(sums, 8 * j + 4 * h, a[0], a[1], a[2], a[3], b0, b1)
 
     return multiply
 
@@ -101,17 +109,17 @@ def result_writer(gated: bool, split: Split) -> Any:
             route, unit, row = item // (8 * units), (item >> 3) % units, 2 * (item & 4) + (item & 3)
             for i in range(4):
                 at = (2 * unit * ways + (i >> 1)) * plane + route * PITCH + row + 4 * (i & 1)
-                totals[i] = ptx_shared.load_float(shares + 4 * at)
+                totals[i] = ptx.ld_shared_f32(shares + 4 * at)
                 for way in range(1, ways):
-                    totals[i] += ptx_shared.load_float(shares + 4 * (at + 2 * way * plane))
+                    totals[i] += ptx.ld_shared_f32(shares + 4 * (at + 2 * way * plane))
             start, col = (first + route) * pitch, top + 16 * unit + row
             if gated:
                 low, high = fast_silu(totals[0]) * totals[2], fast_silu(totals[1]) * totals[3]
-                target[start + narrow_place(col) + (col & 3)] = ptx_bfloat.pair(low, high)
+                target[start + narrow_place(col) + (col & 3)] = ptx.cvt_bf16x2(low, high)
             else:
                 for i in range(4):
                     at = start + col + 4 * (i & 1) + half * (i >> 1)
-                    target[at] = ptx_integer.as_word(totals[i])
+                    target[at] = ptx.as_word(totals[i])
             item += threads
 
     return write
@@ -124,7 +132,7 @@ def span_copier(split: Split) -> Any:
     The places of missing routes keep what they held, which reaches only sums that nobody reads.
     """
     eights, units, ways = split
-    turns = blocks(8 * eights, units)
+    turns = ceil_div(8 * eights, units)
 
     @device_function
     def copy(to: int, source: Any, first: int, held: int, span: int, groups: int) -> None:
@@ -134,8 +142,8 @@ def span_copier(split: Split) -> Any:
             route = unit + turn * units
             if route < held:
                 place = to + route * ROUTE_BYTES + 16 * lane
-                ptx_shared.copy16(place, source, (first + route) * pitch + at, nbytes)
-        ptx_shared.commit_copies()
+                ptx.cp_async_16(place, source, (first + route) * pitch + at, nbytes)
+        ptx.cp_async_commit_group()
 
     return copy
 
@@ -148,7 +156,7 @@ def product(gated: bool, split: Split, decodes: bool) -> Kernel:
     """
     eights, units, ways = split
     multiply, write = span_product(eights, decodes), result_writer(gated, split)
-    copy, copied = span_copier(split), ptx_shared.copies_done(0)
+    copy, copied = span_copier(split), ptx.cp_async_wait_group(0)
     count, plane, warps = 8 * eights, 8 * eights * PITCH, units * ways
     stage = ways * count * ROUTE_BYTES
 
@@ -168,7 +176,7 @@ def product(gated: bool, split: Split, decodes: bool) -> Kernel:
     ) -> None:
         sums, base = (
             cuda.local.array(count, f32),
-            ptx_shared.address_of(cuda.shared.array(0, u8, alignment=16), 0),
+            ptx.cvta_shared(cuda.shared.array(0, u8, alignment=16), 0),
         )
         words, figures = cuda.local.array(32, i32), cuda.local.array(8, f32)
         order = sorted_ids, offsets, routes, experts
@@ -190,7 +198,7 @@ def product(gated: bool, split: Split, decodes: bool) -> Kernel:
             if units > 1:  # This span has come whole, and all have read the one before.
                 cuda.syncthreads()
             else:
-                ptx_shared.sync_warp()
+                ptx.bar_warp_sync()
             if span + ways < spans:
                 copy(later, source, first, held, span + ways, groups)
             if span < spans:
@@ -200,12 +208,12 @@ def product(gated: bool, split: Split, decodes: bool) -> Kernel:
         for i in range(count):
             route = 8 * (i >> 3) + 2 * t + (i & 1)
             at = (2 * warp + (i >> 2 & 1)) * plane + route * PITCH + g + 4 * (i & 2)
-            ptx_shared.store_float(base + 4 * at, sums[i])
+            ptx.st_shared_f32(base + 4 * at, sums[i])
         cuda.syncthreads()  # Every way's sums are in place before any is read.
         write(base, target, first, pitch, held, top, half)
 
     resident, nbytes = (16 if eights < 4 else 12) // warps, max(2 * stage, 8 * warps * plane)
-    return Kernel(kernel, 32 * warps, since=80, resident=resident, shared_bytes=nbytes)
+    return Kernel(kernel, 32 * warps, min_arch=80, min_blocks_per_sm=resident, shared_bytes=nbytes)
 
 
 def choose(routes: int, experts: int, half: int, cols: int) -> Split:
@@ -214,10 +222,10 @@ def choose(routes: int, experts: int, half: int, cols: int) -> Split:
     A job that leaves the card half empty gets smaller tiles. Each way repeats a warp's start and
     its end, which cost half as much as a span. Large tiles are shared by more units.
     """
-    spans, processors = blocks(cols, SPAN), driver.processors()
-    eights = min(blocks(3 * routes, 16 * experts), blocks(routes * half, 1280 * processors), 4)
+    spans, processors = ceil_div(cols, SPAN), driver.processors()
+    eights = min(ceil_div(3 * routes, 16 * experts), ceil_div(routes * half, 1280 * processors), 4)
     units = max(min(routes, experts), routes // (8 * eights)) * half // 16
-    most = min(blocks(40 * processors, units), 4 if eights < 3 else 2)
-    ways = blocks(spans, blocks(spans, most))
+    most = min(ceil_div(40 * processors, units), 4 if eights < 3 else 2)
+    ways = ceil_div(spans, ceil_div(spans, most))
     shared = eights > 2 and ways == 1 and half % 64 == 0
     return Split(eights, 4 if shared else 2 if ways < 3 else 1, ways)

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from perfkit.device import ptx
-from perfkit.device.inline import device_function
-from perfkit.device.ptx import i64, u32
+from perfkit.lang import device_function, i64, ptx, u32
 
 
 def slots(routes: int, experts: int, tile: int) -> int:

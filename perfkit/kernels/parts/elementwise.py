@@ -4,14 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from numba import cuda
-
-from perfkit.device import ptx
-from perfkit.device.kernel import Floats, Kernel, Launch, blocks, launcher
-from perfkit.device.ptx import f32
-from perfkit.device.views import View, blank
+from perfkit.driver.views import View, placeholder
 from perfkit.kernels.parts import operands
-from perfkit.kernels.parts.chunks import WAVE_FLOATS, WAVE_THREADS, chunk_access
+from perfkit.lang import Floats, Kernel, Launch, ceil_div, cuda, f32, launcher, ptx
+from perfkit.lang.vectors import WAVE_FLOATS, WAVE_THREADS, vector_access
 
 
 class Tile(NamedTuple):
@@ -44,26 +40,26 @@ def inputs(rng: Any, n: int) -> dict[str, Any]:
     return {name: rng.standard_normal(n, dtype="float32") for name in ("gate", "up")}
 
 
-def blanks(n: int) -> dict[str, View]:
-    return {"gate": blank(n), "up": blank(n), "out": blank(n)}
+def example_arguments(n: int) -> dict[str, View]:
+    return {"gate": placeholder(n), "up": placeholder(n), "out": placeholder(n)}
 
 
 def gate_kernel(activation: Any, tile: Tile, pdl: bool) -> Kernel:
     """A thread's chunks lie a block's width apart. `n` must be a multiple of the chunks' width."""
     threads, per, width, full = tile
-    load, store = chunk_access(width)
+    load, store = vector_access(width)
     count, step, first_wave = per * width, threads * width, WAVE_THREADS // threads
 
     def kernel(gate: Floats, up: Floats, out: Floats, n: int) -> None:
         gates, ups = cuda.local.array(count, f32), cuda.local.array(count, f32)
         first = ptx.block() * (per * step) + ptx.thread() * width
         if pdl:
-            ptx.let_next_start()
+            ptx.griddepcontrol_launch_dependents()
             for j in range(per):  # Only the first wave of blocks has to wait.
                 if ptx.block() < first_wave and (full or first + j * step < n):
-                    ptx.prefetch(gate, first + j * step)
-                    ptx.prefetch(up, first + j * step)
-            ptx.wait_for_previous()
+                    ptx.prefetch_l2(gate, first + j * step)
+                    ptx.prefetch_l2(up, first + j * step)
+            ptx.griddepcontrol_wait()
         for j in range(per):
             at = first + j * step
             load(gates, j * width, gate, at, full or at < n, 0)
@@ -88,7 +84,7 @@ def launches(
     for start, count, own in ((0, body, tile), (body, gate.size - body, SCALAR)):
         if count:
             parts = (view.flat(start, count) for view in (gate, up, out))
-            found.append(make(own).over(blocks(count, own.floats), *parts, count))
+            found.append(make(own).over(ceil_div(count, own.floats), *parts, count))
     return found
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.views import View
+from perfkit.driver.views import View
 from perfkit.errors import UsageError, unknown
 
 WIDE = 4

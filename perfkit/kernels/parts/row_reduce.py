@@ -3,31 +3,32 @@
 import math
 from typing import Any
 
-from numba import cuda
-
-from perfkit.device.kernel import Floats, Kernel, Launch, launcher, specialized
-from perfkit.device.ptx import f32
-from perfkit.device.views import View, blank
-from perfkit.kernels.parts import operands, pooling, rowwise
+from perfkit.driver.views import View, placeholder
+from perfkit.kernels.parts import operands, rowwise
 from perfkit.kernels.parts.rowwise import Tiling
+from perfkit.lang import Floats, Kernel, Launch, cuda, f32, launcher, reductions, specialized
+from perfkit.lang.reductions import Operation
 
 
 def inputs(rng: Any, rows: int, cols: int) -> dict[str, Any]:
     return {"x": rng.standard_normal((rows, cols), dtype="float32")}
 
 
-def blanks(rows: int, cols: int) -> dict[str, View]:
-    return {"x": blank(rows, cols), "out": blank(rows)}
+def example_arguments(rows: int, cols: int) -> dict[str, View]:
+    return {"x": placeholder(rows, cols), "out": placeholder(rows)}
 
 
 @specialized
-def row_reduce(operation: str, shape: Tiling, once: bool, pdl: bool) -> Kernel:
+def row_reduce(operation: Operation, shape: Tiling, once: bool, pdl: bool) -> Kernel:
     """The lanes walk along their row a span at a time. `once` says that one span covers it."""
     count, span, full = shape.per * shape.width, shape.span, shape.full
-    combine, neutral = pooling.combiner(operation), 0.0 if operation == "sum" else -math.inf
-    own = pooling.within_thread(operation, count)
+    combine, neutral = reductions.combiner(operation), 0.0 if operation == "sum" else -math.inf
+    own = reductions.thread_reduce(operation, count)
     place, start, load, _, _ = rowwise.access(shape)
-    wait, reduce = rowwise.after_previous(shape, pdl), pooling.across_row(operation, shape.lanes)
+    wait, reduce = (
+        rowwise.after_previous(shape, pdl),
+        reductions.block_reduce(operation, shape.lanes),
+    )
 
     def kernel(x: Floats, out: Floats, rows: int, cols: int, pitch: int) -> None:
         values, slots = cuda.local.array(count, f32), cuda.shared.array(32, f32, alignment=16)
@@ -44,10 +45,10 @@ def row_reduce(operation: str, shape: Tiling, once: bool, pdl: bool) -> Kernel:
         if col == 0 and (full or row < rows):
             out[row] = total
 
-    return Kernel(kernel, shape.threads, since=80 if operation == "max" else 75, pdl=pdl)
+    return Kernel(kernel, shape.threads, min_arch=80 if operation == "max" else 75, pdl=pdl)
 
 
-def launch(operation: str, x: View, out: View, shape: Tiling, pdl: bool = False) -> Launch:
+def launch(operation: Operation, x: View, out: View, shape: Tiling, pdl: bool = False) -> Launch:
     rows, cols = x.shape
     kernel = row_reduce(operation, shape, cols <= shape.span, pdl)
     return kernel.over(shape.grid(rows), x, out, rows, cols, operands.pitch(x))
@@ -59,15 +60,15 @@ def checked_width(x: View, out: View) -> int:
     return operands.width(x)
 
 
-def fitted(operation: str, x: View, out: View, pdl: bool) -> Launch:
+def fitted(operation: Operation, x: View, out: View, pdl: bool) -> Launch:
     # A row that one warp can hold needs no barrier. A longer one has its loads out soonest when
     # many lanes share them.
-    one_warp = checked_width(x, out) * 8 * pooling.WARP >= x.shape[1]
+    one_warp = checked_width(x, out) * 8 * reductions.WARP >= x.shape[1]
     shape = rowwise.tiling(8 if one_warp else 2, 8, x)
     return launch(operation, x, out, shape._replace(streaming=True), pdl)
 
 
-def rungs(operation: str) -> list[Any]:
+def rungs(operation: Operation) -> list[Any]:
     """The ladder for "sum" or "max"."""
 
     @launcher

@@ -3,13 +3,12 @@
 import functools
 from typing import Any, NamedTuple
 
-from perfkit.device import driver, ptx
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import blocks
-from perfkit.device.views import View
+from perfkit import driver
+from perfkit.driver.views import View
 from perfkit.kernels.parts import operands
-from perfkit.kernels.parts.chunks import WAVE_FLOATS, WAVE_THREADS, chunk_access
-from perfkit.kernels.parts.pooling import WARP
+from perfkit.lang import ceil_div, device_function, ptx
+from perfkit.lang.reductions import WARP
+from perfkit.lang.vectors import WAVE_FLOATS, WAVE_THREADS, vector_access
 
 # Rows of at most a warp's lanes share blocks of this size, or of half if they are `few`.
 SHARED_BLOCK = 128
@@ -47,7 +46,7 @@ class Tiling(NamedTuple):
         return self.lanes * self.per * self.width
 
     def grid(self, rows: int) -> int:
-        return blocks(rows, self.threads // self.lanes)
+        return ceil_div(rows, self.threads // self.lanes)
 
 
 def power_of_two(least: int) -> int:
@@ -57,11 +56,11 @@ def power_of_two(least: int) -> int:
 def tiling(per: int, most: int, *views: View) -> Tiling:
     """Enough lanes to hold a row at about `per` chunks each. A lane takes `most` at most."""
     (rows, cols), width = views[0].shape, operands.width(*views)
-    chunks = blocks(cols, width)
-    lanes = max(power_of_two(blocks(chunks, per)), min(power_of_two(chunks), WARP))
+    chunks = ceil_div(cols, width)
+    lanes = max(power_of_two(ceil_div(chunks, per)), min(power_of_two(chunks), WARP))
     # Only two of the largest blocks fit a multiprocessor, and it idles while both are at a barrier.
     lanes = min(lanes, MOST_LANES // 2 if chunks <= most * MOST_LANES // 2 else MOST_LANES)
-    each = min(max(blocks(chunks, lanes), 1), most)
+    each = min(max(ceil_div(chunks, lanes), 1), most)
     few = lanes == WARP and rows < driver.processors()
     found = Tiling(lanes, each, width, many=rows * cols > WAVE_FLOATS, few=few)
     whole_blocks = rows % (found.threads // lanes) == 0
@@ -91,7 +90,7 @@ def access(shape: Tiling) -> Access:
     lanes, per, width, full = shape[:4]
     shift, rows_per_block = lanes.bit_length() - 1, shape.threads // lanes
     step, span = lanes * width, shape.span
-    load_chunk, store_chunk = chunk_access(width, shape.streaming)
+    load_chunk, store_chunk = vector_access(width, shape.streaming)
 
     @device_function
     def place(rows: int, cols: int) -> tuple[int, int, int]:
@@ -120,7 +119,7 @@ def access(shape: Tiling) -> Access:
     def prefetch(x: Any, first: int, col: int, length: int) -> None:
         for j in range(per):
             if full or col + j * step < length:
-                ptx.prefetch(x, first + col + j * step)
+                ptx.prefetch_l2(x, first + col + j * step)
 
     return Access(place, start, load, store, prefetch)
 
@@ -133,10 +132,10 @@ def after_previous(shape: Tiling, pdl: bool) -> Any:
     @device_function
     def wait(x: Any, first: int, col: int, length: int) -> None:
         if pdl:
-            ptx.let_next_start()
+            ptx.griddepcontrol_launch_dependents()
             if early:
                 prefetch(x, first, col, length)
-            ptx.wait_for_previous()
+            ptx.griddepcontrol_wait()
 
     return wait
 
@@ -153,6 +152,6 @@ def looking_ahead(shape: Tiling) -> Any:
     @device_function
     def look(x: Any, row: int, rows: int, cols: int, pitch: int) -> None:
         if wanted and ptx.thread() == 0 and row + ahead < rows:
-            ptx.prefetch_run(x, (row + ahead) * pitch, 4 * cols)
+            ptx.cp_async_bulk_prefetch(x, (row + ahead) * pitch, 4 * cols)
 
     return look

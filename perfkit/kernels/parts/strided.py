@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perfkit.device.inline import device_function
-from perfkit.device.views import View
+from perfkit.driver.views import View
 from perfkit.errors import UsageError
 from perfkit.kernels.parts import operands
+from perfkit.lang import device_function
 
 RANK = 4
 

@@ -3,18 +3,27 @@
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from perfkit.device import ptx, ptx_integer
-from perfkit.device.kernel import Floats, Kernel, Launch, Words, blocks, launcher, specialized
-from perfkit.device.ptx import f32, i32
-from perfkit.device.views import View, blank
+from perfkit.driver.views import View, placeholder
 from perfkit.errors import UnsupportedError
-from perfkit.harness.variant import Variant
 from perfkit.kernels.parts import elementwise
-from perfkit.kernels.parts.chunks import chunk_access
 from perfkit.kernels.parts.elementwise import Tile
-from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.variants import planned_variant
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Launch,
+    Words,
+    ceil_div,
+    cuda,
+    f32,
+    i32,
+    launcher,
+    ptx,
+    specialized,
+)
+from perfkit.lang.vectors import vector_access
+from perfkit.spec.variant import Variant
 
 ABOUT = "Moves the same bytes, 16 at a time, and computes nothing."
 THREADS = 256
@@ -33,7 +42,7 @@ def read_all(per: int) -> Kernel:
         first = 4 * (ptx.block() * (per * THREADS) + ptx.thread())
         for j in range(per):
             at = first + 4 * j * THREADS
-            a, b, c, d = ptx_integer.fixed4(source, at, at < words)
+            a, b, c, d = ptx.ld_nc_v4_b32(source, at, at < words)
             held[4 * j], held[4 * j + 1], held[4 * j + 2], held[4 * j + 3] = a, b, c, d
         mixed = i32(0)
         for i in range(count):
@@ -48,13 +57,13 @@ def flat_read(source: View, out: View) -> Launch:
     """The fastest plain read of an aligned array of bytes, less any that do not fill 16."""
     runs = source.size // 16
     whole = View(source.address, (4 * runs,), (4,), np.dtype(np.int32))
-    return read_all(RUNS).over(blocks(runs, RUNS * THREADS), whole, out, 4 * runs)
+    return read_all(RUNS).over(ceil_div(runs, RUNS * THREADS), whole, out, 4 * runs)
 
 
 @specialized
 def move(two: bool, writes: bool, tile: Tile) -> Kernel:
     threads, per, width, _ = tile
-    load, store = chunk_access(width, not writes)
+    load, store = vector_access(width, not writes)
     count, step = per * width, threads * width
 
     def kernel(x: Floats, y: Floats, out: Floats) -> None:
@@ -102,13 +111,15 @@ def _reads(x: View, out: View) -> Launch:
 
 
 def _matrices(rows: int, cols: int) -> dict[str, View]:
-    return {"x": blank(rows, cols), "out": blank(rows, cols)}
+    return {"x": placeholder(rows, cols), "out": placeholder(rows, cols)}
 
 
-def _probe(fn: Any, blanks: Any, nbytes: Any) -> Variant:
-    return rung(fn, blanks, name="moves_only", role="probe", about=ABOUT, bytes=nbytes)
+def _probe(fn: Any, example_arguments: Any, nbytes: Any) -> Variant:
+    return planned_variant(
+        fn, example_arguments, name="moves_only", role="probe", about=ABOUT, bytes=nbytes
+    )
 
 
-pairs = _probe(_pairs, elementwise.blanks, lambda n: 12 * n)
+pairs = _probe(_pairs, elementwise.example_arguments, lambda n: 12 * n)
 copies = _probe(_copies, _matrices, lambda rows, cols: 8 * rows * cols)
 reads = _probe(_reads, _matrices, lambda rows, cols: 4 * rows * cols)

@@ -5,13 +5,13 @@ kernels, `tensor` the tuned one, and `probes` the cut-down ones that show where 
 `model` finds these products in a GGUF file.
 """
 
-from perfkit.harness.problem import Problem
-from perfkit.harness.variant import Variant
 from perfkit.kernels.quant_gemv import problems, template, tensor
 from perfkit.kernels.quant_gemv.formats import FORMATS
 from perfkit.kernels.quant_gemv.model import load_model
 from perfkit.kernels.quant_gemv.probes import cut_down, read_floor
 from perfkit.kernels.quant_gemv.template import launch_shape
+from perfkit.spec.problem import Problem
+from perfkit.spec.variant import Variant
 
 __all__ = ["build", "cut_down", "launch_shape", "load_model"]
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfkit import cores
 from perfkit.errors import UsageError
+from perfkit.threads import thread_map
 
 UNIT = 256
 # A slice of a matrix this large stays in a core's cache through NumPy's many passes over it.
@@ -56,7 +56,7 @@ def in_slices(fn: Callable[[np.ndarray], np.ndarray], matrix: np.ndarray) -> np.
     """`fn` of a matrix, worked out on all cores, a multiple of 16 rows at a time."""
     rows = max(SLICE_BYTES // max(matrix[:16].nbytes, 1), 1) * 16
     slices = [matrix[at : at + rows] for at in range(0, len(matrix), rows)]
-    return np.concatenate(cores.each(fn, slices))
+    return np.concatenate(thread_map(fn, slices))
 
 
 @functools.cache

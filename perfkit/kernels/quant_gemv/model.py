@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from perfkit.errors import UsageError, describe
-from perfkit.harness.problem import Problem
 from perfkit.kernels import quantize_q8
 from perfkit.kernels.quant_gemv import problems
 from perfkit.kernels.quant_gemv.formats import FORMATS
+from perfkit.spec.problem import Problem
 
 COLUMNS = ["name", "type", "n", "k", "bytes", "use"]
 TIMED, OTHER_TYPE, EXPERTS = "timed", "a matrix of another type", "experts, or more than a matrix"

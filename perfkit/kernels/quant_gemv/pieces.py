@@ -7,12 +7,8 @@ A unit has 32 words of low bits. A piece is `words` of them, from word `at`, and
 import functools
 from typing import Any
 
-from numba import cuda
-
-from perfkit.device import ptx_integer
-from perfkit.device.inline import device_function
-from perfkit.device.ptx import f32, i32
 from perfkit.kernels.quant_gemv.formats import Format
+from perfkit.lang import cuda, device_function, f32, i32, ptx
 
 NIBBLES = 0x0F0F0F0F
 
@@ -24,9 +20,9 @@ def word_loader(words: int) -> Any:
     @device_function
     def load(held: Any, to: int, source: Any, index: int, inside: bool) -> None:
         if words == 1:
-            held[to] = ptx_integer.load1(source, index, inside)
+            held[to] = ptx.ld_b32(source, index, inside)
         else:
-            a, b, c, d = ptx_integer.load4(source, index, inside)
+            a, b, c, d = ptx.ld_v4_b32(source, index, inside)
             held[to], held[to + 1], held[to + 2], held[to + 3] = a, b, c, d
 
     return load
@@ -70,7 +66,7 @@ def _with_minima(form: Format, words: int) -> Any:
         for word in range(words):
             codes[word], codes[words + word] = codes[word] & NIBBLES, codes[word] >> 4 & NIBBLES
             if fifth:
-                bits = ptx_integer.rotate_right(high[word], 2 * pair)
+                bits = ptx.rotate_right(high[word], 2 * pair)
                 codes[word] |= bits << 4 & 0x10101010
                 codes[words + word] |= bits << 3 & 0x10101010
         # Both runs' 6-bit fields at once. Those of the last four runs lie in two places each.
@@ -79,7 +75,7 @@ def _with_minima(form: Format, words: int) -> Any:
         if pair >= 2:
             scales = i32(rest & 0x0F0F | scales >> 2 & 0x3030)
             minima = i32(rest >> 4 & 0x0F0F | minima >> 2 & 0x3030)
-        d, dmin = ptx_integer.halves(head[0])
+        d, dmin = ptx.unpack_f16x2(head[0])
         return (
             d * f32(i32(scales & 63)),
             d * f32(i32(scales >> 8 & 63)),
@@ -98,16 +94,16 @@ def _six_bits(form: Format, words: int) -> Any:
         high, half = cuda.local.array(words, i32), at >> 4
         load(codes, 0, units, first + at, True)
         load(high, 0, units, first + 32 + 8 * half + (at & 7), True)
-        low_scales = ptx_integer.load1(units, first + 48 + 2 * half, True)
-        high_scales = ptx_integer.load1(units, first + 49 + 2 * half, True)
-        d, _ = ptx_integer.halves(ptx_integer.load1(units, first + 52, True))
+        low_scales = ptx.ld_b32(units, first + 48 + 2 * half, True)
+        high_scales = ptx.ld_b32(units, first + 49 + 2 * half, True)
+        d, _ = ptx.unpack_f16x2(ptx.ld_b32(units, first + 52, True))
         for word in range(words):
-            bits, low = ptx_integer.rotate_right(high[word], at >> 2 & 2), codes[word]
-            codes[word] = ptx_integer.less_32(low & NIBBLES | bits << 4 & 0x30303030)
-            codes[words + word] = ptx_integer.less_32(low >> 4 & NIBBLES | bits & 0x30303030)
+            bits, low = ptx.rotate_right(high[word], at >> 2 & 2), codes[word]
+            codes[word] = ptx.subtract_32_from_bytes(low & NIBBLES | bits << 4 & 0x30303030)
+            codes[words + word] = ptx.subtract_32_from_bytes(low >> 4 & NIBBLES | bits & 0x30303030)
         byte = at >> 2 & 3
-        low_scale = f32(ptx_integer.signed_byte(low_scales, byte))
-        return d * low_scale, d * f32(ptx_integer.signed_byte(high_scales, byte)), f32(0), f32(0)
+        low_scale = f32(ptx.signed_byte(low_scales, byte))
+        return d * low_scale, d * f32(ptx.signed_byte(high_scales, byte)), f32(0), f32(0)
 
     return decode
 
@@ -119,8 +115,8 @@ def _eight_bits(form: Format, words: int) -> Any:
     def decode(codes: Any, units: Any, first: int, at: int) -> tuple[float, float, float, float]:
         load(codes, 0, units, first + 4 + at, True)
         load(codes, words, units, first + 36 + at, True)
-        low = ptx_integer.halves(ptx_integer.load1(units, first + (at >> 4), True))
-        high = ptx_integer.halves(ptx_integer.load1(units, first + 2 + (at >> 4), True))
+        low = ptx.unpack_f16x2(ptx.ld_b32(units, first + (at >> 4), True))
+        high = ptx.unpack_f16x2(ptx.ld_b32(units, first + 2 + (at >> 4), True))
         odd = at & 8 != 0
         return low[1] if odd else low[0], high[1] if odd else high[0], f32(0), f32(0)
 

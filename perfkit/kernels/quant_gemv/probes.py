@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device import ptx, ptx_integer
-from perfkit.device.kernel import Kernel, Launch, Words, blocks, launcher, specialized
-from perfkit.device.ptx import i32
-from perfkit.device.views import View, blank
-from perfkit.harness.variant import Variant
+from perfkit.driver.views import View, placeholder
 from perfkit.kernels.parts import traffic
-from perfkit.kernels.parts.ladder import rung
 from perfkit.kernels.parts.traffic import RARE
+from perfkit.kernels.parts.variants import planned_variant
 from perfkit.kernels.quant_gemv import template
 from perfkit.kernels.quant_gemv.formats import FORMATS, Format, units_in
+from perfkit.lang import Kernel, Launch, Words, ceil_div, i32, launcher, ptx, specialized
+from perfkit.spec.variant import Variant
 
 THREADS = 256
 Q5_K = FORMATS["q5_k"]
@@ -29,11 +27,17 @@ def read_floor(form: Format) -> Variant:
         """Reads the weights' GGUF bytes in one flat sweep, and does nothing with them."""
         return traffic.flat_read(weights, out)
 
-    def blanks(n: int, k: int, m: int = 1) -> dict[str, View]:
-        return {"weights": blank(n, form.row_bytes(k), dtype=np.uint8), "out": blank(m, n)}
+    def example_arguments(n: int, k: int, m: int = 1) -> dict[str, View]:
+        return {
+            "weights": placeholder(n, form.row_bytes(k), dtype=np.uint8),
+            "out": placeholder(m, n),
+        }
 
-    return rung(
-        read_floor, blanks, role="probe", bytes=lambda n, k: n * form.row_bytes(k) // 16 * 16
+    return planned_variant(
+        read_floor,
+        example_arguments,
+        role="probe",
+        bytes=lambda n, k: n * form.row_bytes(k) // 16 * 16,
     )
 
 
@@ -46,16 +50,16 @@ def walk_rows(own_pattern: bool, head: bool, reduces: bool) -> Kernel:
         first, mixed = min(row, n - 1) * count * UNIT_WORDS, i32(0)
         for word in range(4 * lane, count * (32 if own_pattern else UNIT_WORDS), 128):
             unit = first + (word >> 5) * UNIT_WORDS
-            a, b, c, d = ptx_integer.load4(
+            a, b, c, d = ptx.ld_v4_b32(
                 units, unit + 12 + (word & 31) if own_pattern else first + word, True
             )
             mixed = i32(mixed + (a ^ b ^ c ^ d))
             if own_pattern and head:
-                a, b, c, d = ptx_integer.load4(units, unit, True)
-                e, f, g, h = ptx_integer.load4(units, unit + 4 + (word & 7), True)
+                a, b, c, d = ptx.ld_v4_b32(units, unit, True)
+                e, f, g, h = ptx.ld_v4_b32(units, unit + 4 + (word & 7), True)
                 mixed = i32(mixed + (a ^ b ^ c ^ d) + (e ^ f ^ g ^ h))
         for step in range(5 if reduces else 0):
-            mixed = i32(mixed + ptx_integer.shuffle_xor(mixed, 1 << step))
+            mixed = i32(mixed + ptx.shfl_bfly_b32(mixed, 1 << step))
         if row < n and (lane == 0 if reduces else mixed == RARE):
             out[row] = mixed
 
@@ -68,7 +72,7 @@ def cut_down() -> list[Variant]:
     def probe(name: str, flags: tuple[bool, bool, bool], about: str) -> Variant:
         def plan(units: View, *rest: Any) -> Launch:
             *_, out, n, k, _ = rest
-            return walk_rows(*flags).over(blocks(n, THREADS // 32), units, out, n, units_in(k))
+            return walk_rows(*flags).over(ceil_div(n, THREADS // 32), units, out, n, units_in(k))
 
         read = Q5_K.unit_bytes if flags[1] else 128
         settings = {"role": "probe", "bytes": lambda n, k: n * units_in(k) * read}

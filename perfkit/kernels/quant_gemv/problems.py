@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.views import View, blank
+from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
-from perfkit.harness.problem import Output, Problem
-from perfkit.harness.tolerance import Tolerance
 from perfkit.kernels import quantize_q8
 from perfkit.kernels.parts import operands
 from perfkit.kernels.quant_gemv.formats import Format, in_slices, random_weights
+from perfkit.spec.problem import Output, Problem
+from perfkit.spec.tolerance import Tolerance
 
 MOST_COLUMNS = 4
 PADDING = 3
@@ -74,6 +74,6 @@ def check_packed(name: str, view: View, shape: tuple[int, ...]) -> None:
         )
 
 
-def blanks(n: int, k: int, m: int, **packed: tuple[int, ...]) -> dict[str, Any]:
-    weights = {name: blank(*shape, dtype=np.uint8) for name, shape in packed.items()}
-    return {**weights, **quantize_q8.blank_activations(k, m), "out": blank(m, n)}
+def example_arguments(n: int, k: int, m: int, **packed: tuple[int, ...]) -> dict[str, Any]:
+    weights = {name: placeholder(*shape, dtype=np.uint8) for name, shape in packed.items()}
+    return {**weights, **quantize_q8.blank_activations(k, m), "out": placeholder(m, n)}

@@ -3,18 +3,27 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numba import cuda
-
-from perfkit.device import ptx, ptx_integer
-from perfkit.device.kernel import Floats, Kernel, Launch, Words, blocks, launcher, specialized
-from perfkit.device.ptx import f32, i32
-from perfkit.device.views import View
+from perfkit.driver.views import View
 from perfkit.errors import UsageError, unknown
-from perfkit.harness.variant import Variant
-from perfkit.kernels.parts import operands, pooling
-from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts import operands
+from perfkit.kernels.parts.variants import planned_variant
 from perfkit.kernels.quant_gemv import pieces, problems
 from perfkit.kernels.quant_gemv.formats import FORMATS, Format, aligned_units, repacker, units_in
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Launch,
+    Words,
+    ceil_div,
+    cuda,
+    f32,
+    i32,
+    launcher,
+    ptx,
+    reductions,
+    specialized,
+)
+from perfkit.spec.variant import Variant
 
 
 class Shape(NamedTuple):
@@ -29,7 +38,7 @@ class Shape(NamedTuple):
         return f"{self.lanes} lanes, {self.rows} rows, {self.threads} threads, {self.words} words"
 
     def grid(self, n: int) -> int:
-        return blocks(n, self.threads // self.lanes * self.rows)
+        return ceil_div(n, self.threads // self.lanes * self.rows)
 
 
 RUNGS = {
@@ -56,7 +65,11 @@ def gemv(form: Format, m: int, shape: Shape) -> Kernel:
         pieces.run_starts(form),
         pieces.decoder(form, words),
     )
-    warp_sum, has_minima, whole = pooling.within_warp("sum", 32), form.bits < 6, form.block == 256
+    warp_sum, has_minima, whole = (
+        reductions.warp_reduce("sum", 32),
+        form.bits < 6,
+        form.block == 256,
+    )
     runs, results, piece_words = 2 * m, rows * m, 2 * words
     x_words, slot_count = runs * words, threads // 32 * results
 
@@ -84,9 +97,9 @@ def gemv(form: Format, m: int, shape: Shape) -> Kernel:
                 place = 64 * unit + (high if run & 1 else low)
                 index, inside = (run >> 1) * (k >> 2) + place, whole or 4 * place < k
                 load(x, run * words, codes, index, inside)
-                x_scales[run] = ptx.load1(scales, index >> 3, inside, 0)
+                x_scales[run] = ptx.ld_f32(scales, index >> 3, inside, 0)
                 # A block's sum covers all its 32 activations, so only its first piece takes it.
-                x_sums[run] = ptx.load1(sums, index >> 3, at & 7 == 0, 0) if has_minima else f32(0)
+                x_sums[run] = ptx.ld_f32(sums, index >> 3, at & 7 == 0, 0) if has_minima else f32(0)
             for r in range(rows):
                 # A spare row repeats the last one: its lanes must stay for the shuffles.
                 first = (min(first_row + r, n - 1) * count + unit) * unit_words
@@ -94,9 +107,7 @@ def gemv(form: Format, m: int, shape: Shape) -> Kernel:
                 for run in range(runs):
                     dot = i32(0)
                     for i in range(words):
-                        dot = ptx_integer.dot4(
-                            weights[(run & 1) * words + i], x[run * words + i], dot
-                        )
+                        dot = ptx.dp4a(weights[(run & 1) * words + i], x[run * words + i], dot)
                     part = (high_scale if run & 1 else low_scale) * x_scales[run] * f32(dot)
                     if has_minima:
                         part -= (high_min if run & 1 else low_min) * x_sums[run]
@@ -128,10 +139,12 @@ def on_units(form: Format, plan: Callable[..., Launch], **settings: Any) -> Vari
         problems.check_packed("units", units, (n, units_in(k), form.unit_bytes))
         return plan(units, codes, scales, sums, out, n, k, m)
 
-    def blanks(n: int, k: int, m: int = 1) -> dict[str, View]:
-        return problems.blanks(n, k, m, units=(n, units_in(k), form.unit_bytes))
+    def example_arguments(n: int, k: int, m: int = 1) -> dict[str, View]:
+        return problems.example_arguments(n, k, m, units=(n, units_in(k), form.unit_bytes))
 
-    return rung(launch, blanks, prepare=repacker("units", aligned_units, form), **settings)
+    return planned_variant(
+        launch, example_arguments, prepare=repacker("units", aligned_units, form), **settings
+    )
 
 
 def variant(form: Format, shape: Shape, name: str, about: str) -> Variant:

@@ -8,19 +8,26 @@ apart, as the runs' scales need them: four to a lane, and none wasted.
 import functools
 from typing import Any, NamedTuple
 
-from numba import cuda
-
-from perfkit.device import ptx, ptx_integer
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Launch, Words, launcher, specialized
-from perfkit.device.ptx import f32, i32
-from perfkit.device.views import View
-from perfkit.harness.variant import Variant
-from perfkit.kernels.parts import operands, strips
-from perfkit.kernels.parts.ladder import rung
-from perfkit.kernels.parts.strips import Team
+from perfkit.driver.views import View
+from perfkit.kernels.parts import operands, split_k
+from perfkit.kernels.parts.split_k import Team
+from perfkit.kernels.parts.variants import planned_variant
 from perfkit.kernels.quant_gemv import problems, tiles
 from perfkit.kernels.quant_gemv.formats import UNIT, Format, repacker, units_in
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Launch,
+    Words,
+    cuda,
+    device_function,
+    f32,
+    i32,
+    launcher,
+    ptx,
+    specialized,
+)
+from perfkit.spec.variant import Variant
 
 LOW, HIGH = 0x0F0F0F0F, ~0x0F0F0F0F
 
@@ -50,13 +57,13 @@ def tile_loader(form: Format) -> Any:
     def load(held: Any, source: Any, tile: int, lane: int) -> None:
         first, g = tile * words, lane >> 2
         after = first + 128 * chunks
-        held[rest], held[rest + 1] = ptx_integer.fixed2(source, after + 2 * lane, True)
+        held[rest], held[rest + 1] = ptx.ld_nc_v2_b32(source, after + 2 * lane, True)
         if halves == 2:
-            held[rest + 2], held[rest + 3] = ptx_integer.fixed2(source, after + 64 + 2 * g, True)
+            held[rest + 2], held[rest + 3] = ptx.ld_nc_v2_b32(source, after + 64 + 2 * g, True)
         elif halves == 1:
-            held[rest + 2] = ptx_integer.fixed1(source, after + 64 + g, True)
+            held[rest + 2] = ptx.ld_nc_b32(source, after + 64 + g, True)
         for j in range(chunks):
-            four = ptx_integer.fixed4(source, first + 128 * j + 4 * lane, True)
+            four = ptx.ld_nc_v4_b32(source, first + 128 * j + 4 * lane, True)
             held[4 * j], held[4 * j + 1], held[4 * j + 2], held[4 * j + 3] = four
 
     return load
@@ -77,13 +84,13 @@ def activation_loader(form: Format, m: int, ragged: bool) -> Any:
         for c in range(m):
             for i in range(2):
                 word = 8 * (c * runs + run) + 4 * i + (lane & 3)
-                x[2 * c + i] = ptx_integer.load1(codes, word, not ragged or run < runs)
+                x[2 * c + i] = ptx.ld_b32(codes, word, not ragged or run < runs)
                 if ragged:  # Only q8_0 can be, and it needs no sums.
-                    figures[4 * c + i] = ptx.load1(scales, c * runs + pair + i, pair + i < runs, 0)
+                    figures[4 * c + i] = ptx.ld_f32(scales, c * runs + pair + i, pair + i < runs, 0)
             if not ragged:
-                figures[4 * c], figures[4 * c + 1] = ptx_integer.load_pair(scales, c * runs + pair)
+                figures[4 * c], figures[4 * c + 1] = ptx.ld_v2_f32(scales, c * runs + pair)
             if has_minima:
-                both = ptx_integer.load_pair(sums, c * runs + pair)
+                both = ptx.ld_v2_f32(sums, c * runs + pair)
                 figures[4 * c + 2], figures[4 * c + 3] = both
 
     return load
@@ -104,7 +111,7 @@ def operand(form: Format) -> Any:
         if extra == 0:
             return nibbles
         bits = held[16 + 4 * (j // sharing) + i]
-        bits = ptx_integer.rotate_right(bits, 2 * extra * (j % sharing))
+        bits = ptx.rotate_right(bits, 2 * extra * (j % sharing))
         return i32(nibbles | bits & (below if half else above))
 
     return word
@@ -120,13 +127,13 @@ def run_factors(form: Format) -> Any:
     def factors(held: Any, i: int) -> tuple[float, float]:
         word, row, run = held[rest + (i >> 1)], i >> 1, i & 1
         if bits == 8:
-            return ptx_integer.halves(word)[run], f32(0)
-        first = f32(ptx_integer.signed_byte(word, 2 * run))
-        second = f32(ptx_integer.signed_byte(word, 2 * run + 1))
+            return ptx.unpack_f16x2(word)[run], f32(0)
+        first = f32(ptx.signed_byte(word, 2 * run))
+        second = f32(ptx.signed_byte(word, 2 * run + 1))
         if bits == 6:
-            d = ptx_integer.halves(held[rest + 2])[row]
+            d = ptx.unpack_f16x2(held[rest + 2])[row]
             return d * first, d * f32(down) * second
-        d, dmin = ptx_integer.halves(held[rest + 2 + row])
+        d, dmin = ptx.unpack_f16x2(held[rest + 2 + row])
         return d * f32(down) * first, dmin * second
 
     return factors
@@ -136,7 +143,7 @@ def run_factors(form: Format) -> Any:
 def half_product(form: Format, m: int, half: int) -> Any:
     """Adds the products of one half of every run to `dots`, four for each activation column."""
     word, up, centred = operand(form), 2 ** (8 - form.bits), form.bits == 6
-    mma = ptx_integer.mma_signed if form.bits == 8 else ptx_integer.mma_unsigned
+    mma = ptx.mma_s8 if form.bits == 8 else ptx.mma_u8
     # Four bytes of -32, scaled up as this half's codes are.
     offset = (-0x7F7F7F80 if half else -0x1F1F1F20) if centred else 0
 
@@ -145,7 +152,7 @@ def half_product(form: Format, m: int, half: int) -> Any:
         for c in range(m):
             if centred:  # q6_k takes 32 off each code: start from -32 times the activations' sums.
                 own = x[2 * c + half]
-                start = ptx_integer.mma_signed(offset, offset, 0, 0, own, 0, 0, 0, 0, 0)
+                start = ptx.mma_s8(offset, offset, 0, 0, own, 0, 0, 0, 0, 0)
                 dots[4 * c], dots[4 * c + 1], dots[4 * c + 2], dots[4 * c + 3] = start
             else:
                 for i in range(4):
@@ -191,7 +198,7 @@ def tile_product(form: Format, m: int) -> Any:
 def strip_product(form: Format, m: int, split: Split, pdl: bool) -> Any:
     """A warp holds one tile at a time: more warps hide the wait better than a second tile does."""
     team, once, ragged = split
-    place, prepare, finish = strips.access(team, m)
+    place, prepare, finish = split_k.access(team, m)
     load_tile, load_x = tile_loader(form), activation_loader(form, m, ragged)
     multiply, warps = tile_product(form, m), team.size
     words, results, floats = held_words(form), 2 * m, 4 * m
@@ -205,11 +212,11 @@ def strip_product(form: Format, m: int, split: Split, pdl: bool) -> Any:
         for i in range(results):
             totals[i] = 0
         if pdl:
-            ptx.let_next_start()
+            ptx.griddepcontrol_launch_dependents()
         load_tile(held, packed, strip * count + (unit if once else min(unit, count - 1)), lane)
         prepare()
         if pdl:  # The weights are on their way; all else may be the last launch's to write.
-            ptx.wait_for_previous()
+            ptx.griddepcontrol_wait()
         while once or unit < count:
             load_x(x, figures, activations, unit, runs, lane)
             multiply(totals, held, x, figures, i32(lane >> 2))
@@ -238,7 +245,7 @@ def tensor_gemv(form: Format, m: int, split: Split, pdl: bool) -> Kernel:
     ) -> None:
         product(packed, (codes, scales, sums), out, n, k, pitch)
 
-    return strips.kernel(kernel, split.team, m, pdl)
+    return split_k.kernel(kernel, split.team, m, pdl)
 
 
 def choose(form: Format, n: int, k: int, m: int, pdl: bool, clusters: bool = True) -> Split:
@@ -246,8 +253,8 @@ def choose(form: Format, n: int, k: int, m: int, pdl: bool, clusters: bool = Tru
     count, ragged = units_in(k), k % UNIT != 0
     room = 20 if m > 1 else 24 if ragged else 32
     room_once = 32 if not ragged and (m == 1 or form.bits in (4, 8)) else room
-    cluster = strips.cluster_for(n, count, m, pdl) if clusters else 1
-    team = strips.team_for(n, count, cluster, room, room_once)
+    cluster = split_k.cluster_for(n, count, m, pdl) if clusters else 1
+    team = split_k.team_for(n, count, cluster, room, room_once)
     return Split(team, team.size == count and not ragged, ragged)
 
 
@@ -260,12 +267,17 @@ def variant(form: Format, pdl: bool, name: str, about: str) -> Variant:
         arguments = tiles, codes, scales, sums, out, n, k, operands.pitch(out)
         return tensor_gemv(form, m, split, pdl).over(split.team.grid(n), *arguments)
 
-    def blanks(n: int, k: int, m: int = 1) -> dict[str, View]:
-        return problems.blanks(n, k, m, tiles=shape_of(n, k))
+    def example_arguments(n: int, k: int, m: int = 1) -> dict[str, View]:
+        return problems.example_arguments(n, k, m, tiles=shape_of(n, k))
 
     shape_of = functools.partial(tiles.packed_shape, form)
-    return rung(
-        launch, blanks, name=name, about=about, pdl=pdl, prepare=repacker("tiles", tiles.pack, form)
+    return planned_variant(
+        launch,
+        example_arguments,
+        name=name,
+        about=about,
+        pdl=pdl,
+        prepare=repacker("tiles", tiles.pack, form),
     )
 
 

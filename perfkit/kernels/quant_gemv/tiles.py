@@ -14,7 +14,7 @@ warp is one contiguous run. A tile holds, with nothing lost:
 
 import numpy as np
 
-from perfkit.kernels.parts.strips import ROWS
+from perfkit.kernels.parts.split_k import ROWS
 from perfkit.kernels.quant_gemv.formats import Format, aligned_units, fields, units_in
 
 

@@ -10,22 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.device.kernel import Kernel, Launch, blocks, launcher
-from perfkit.device.views import View, blank
+from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
-from perfkit.harness.variant import Variant
 from perfkit.kernels.parts import operands
-from perfkit.kernels.parts.ladder import rung
+from perfkit.kernels.parts.variants import planned_variant
 from perfkit.kernels.walk_on_spheres import schedules
 from perfkit.kernels.walk_on_spheres.laplace import check_settings, problem
 from perfkit.kernels.walk_on_spheres.schedules import THREADS, WALKS_EACH
+from perfkit.lang import Kernel, Launch, ceil_div, launcher
+from perfkit.spec.variant import Variant
 
 __all__ = ["faults", "problem", "variants"]
 
 
-def blanks(walks: int, **settings: Any) -> dict[str, Any]:
-    outputs = {"estimates": blank(walks), "steps": blank(walks, dtype=np.int32)}
-    return {"starts": blank(walks, 2), **outputs, **settings}
+def example_arguments(walks: int, **settings: Any) -> dict[str, Any]:
+    outputs = {"estimates": placeholder(walks), "steps": placeholder(walks, dtype=np.int32)}
+    return {"starts": placeholder(walks, 2), **outputs, **settings}
 
 
 def variant(name: str, make: Callable[[], Kernel], each: int, about: str, **more: Any) -> Variant:
@@ -49,9 +49,9 @@ def variant(name: str, make: Callable[[], Kernel], each: int, about: str, **more
         if starts.address % 8:
             raise UsageError("starts must start at a multiple of 8 bytes.")
         arguments = starts, estimates, steps, walks, epsilon, cap, seed_a, seed_b
-        return make().over(blocks(walks, THREADS * each), *arguments)
+        return make().over(ceil_div(walks, THREADS * each), *arguments)
 
-    return rung(launch, blanks, name=name, about=about, **more)
+    return planned_variant(launch, example_arguments, name=name, about=about, **more)
 
 
 RUNGS: dict[str, tuple[Callable[[], Kernel], int, str]] = {

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from perfkit.errors import UsageError
-from perfkit.harness.problem import Output, Problem
 from perfkit.kernels.parts import operands
+from perfkit.spec.problem import Output, Problem
 
 REACH = 0.7
 LARGEST_MEAN_ERROR = 0.02

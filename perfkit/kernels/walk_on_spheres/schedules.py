@@ -8,12 +8,19 @@ import functools
 import math
 from typing import Any
 
-from numba import cuda
-
-from perfkit.device import ptx, ptx_integer, ptx_random, ptx_shared
-from perfkit.device.inline import device_function
-from perfkit.device.kernel import Floats, Kernel, Words, specialized
-from perfkit.device.ptx import f32, i32, i64, u32
+from perfkit.lang import (
+    Floats,
+    Kernel,
+    Words,
+    cuda,
+    device_function,
+    f32,
+    i32,
+    i64,
+    ptx,
+    specialized,
+    u32,
+)
 
 THREADS = 128
 # A persistent lane does this many walks on average. Its warp idles for a while after the last.
@@ -33,8 +40,8 @@ def jumper(spread: float = 1.0) -> Any:
     @device_function
     def jump(x: float, y: float, radius: float, walk: int, step: int, seeds: Any) -> Any:
         """The next place and its distance from the edge. With a radius of 0, it stays."""
-        word = ptx_random.philox((walk, walk >> 32, step, 0), seeds)
-        across, up = ptx_random.direction(f32(word) * f32(per_word))
+        word = ptx.philox((walk, walk >> 32, step, 0), seeds)
+        across, up = ptx.cos_sin(f32(word) * f32(per_word))
         to_x, to_y = ptx.fma(radius, across, x), ptx.fma(radius, up, y)
         return to_x, to_y, distance(to_x, to_y)
 
@@ -74,7 +81,7 @@ def lane_per_walk(stops: bool, spread: float = 1.0) -> Kernel:
     ) -> None:
         walk, taken, step = ptx.block() * THREADS + ptx.thread(), i32(0), i32(0)
         if walk < walks:
-            x, y = ptx_integer.load_pair(starts, 2 * walk)
+            x, y = ptx.ld_v2_f32(starts, 2 * walk)
             gap = distance(x, y)
             while step < cap and (not stops or gap > epsilon):
                 live = stops or gap > epsilon
@@ -96,9 +103,9 @@ def own_queue() -> Kernel:
     ) -> None:
         walk, end = ptx.block() * pool + ptx.thread(), min((ptx.block() + 1) * pool, walks)
         x, y, gap, step, fresh = f32(0), f32(0), f32(0), i32(0), True
-        while ptx_random.line_up(walk < end)[1]:  # The vote keeps the warp's lanes in step.
+        while ptx.ballot_rank(walk < end)[1]:  # The vote keeps the warp's lanes in step.
             if fresh and walk < end:
-                x, y = ptx_integer.load_pair(starts, 2 * walk)
+                x, y = ptx.ld_v2_f32(starts, 2 * walk)
                 gap, step = distance(x, y), i32(0)
             live = gap > epsilon and step < cap
             x, y, gap = jump(x, y, gap if live else f32(0), walk, step, seeds)
@@ -130,19 +137,19 @@ def shared_pool(every: int, each: int = WALKS_EACH) -> Kernel:
         for turn in range(each):
             at = own + 32 * turn + lane
             if at < end:
-                held[at], held[places + at] = ptx_integer.load_pair(starts, 2 * (first + at))
-        ptx_shared.sync_warp()  # The pool is whole.
+                held[at], held[places + at] = ptx.ld_v2_f32(starts, 2 * (first + at))
+        ptx.bar_warp_sync()  # The pool is whole.
         x, y, gap, step, slot, waiting = f32(0), f32(0), f32(0), i32(0), end, i32(own)
         while True:
             idle = not (gap > epsilon and step < cap)
-            ahead, asking = ptx_random.line_up(idle)
+            ahead, asking = ptx.ballot_rank(idle)
             if idle:
                 if slot < end:
                     at = i64(
                         u32(slot)
                     )  # A signed index would be checked for counting from the end.
                     held[at], held[places + at] = x, y
-                    held[2 * places + at] = ptx_integer.as_float(step)
+                    held[2 * places + at] = ptx.as_float(step)
                 slot, step, gap = i32(waiting + ahead), i32(0), f32(0)
                 if slot < end:
                     x, y = held[i64(u32(slot))], held[places + i64(u32(slot))]
@@ -154,12 +161,12 @@ def shared_pool(every: int, each: int = WALKS_EACH) -> Kernel:
                 live = gap > epsilon and step < cap
                 x, y, moved = jump(x, y, gap if live else f32(0), first + slot, step, seeds)
                 gap, step = moved if live else gap, i32(step + live)
-        ptx_shared.sync_warp()  # Every walk has ended in its place.
+        ptx.bar_warp_sync()  # Every walk has ended in its place.
         for turn in range(each):
             at = own + 32 * turn + lane
             if at < end:
                 estimates[first + at] = edge_value(held[at], held[places + at])
-                steps[first + at] = ptx_integer.as_word(held[2 * places + at])
+                steps[first + at] = ptx.as_word(held[2 * places + at])
 
     return _kernel(schedule)
 
@@ -175,7 +182,7 @@ def draw_only() -> Kernel:
         walk, mixed, step = ptx.block() * THREADS + ptx.thread(), i32(0), i32(0)
         if walk < walks:
             while step < cap:
-                mixed = i32(mixed ^ ptx_random.philox((walk, walk >> 32, step, 0), seeds))
+                mixed = i32(mixed ^ ptx.philox((walk, walk >> 32, step, 0), seeds))
                 step = i32(step + 1)
             steps[walk] = mixed
 
@@ -192,7 +199,7 @@ def no_walk(exact: bool) -> Kernel:
     ) -> None:
         walk = ptx.block() * THREADS + ptx.thread()
         if walk < walks:
-            x, y = ptx_integer.load_pair(starts, 2 * walk)
+            x, y = ptx.ld_v2_f32(starts, 2 * walk)
             estimates[walk], steps[walk] = x * (x * x - f32(3) * y * y) if exact else f32(0), 0
 
     return _kernel(schedule)

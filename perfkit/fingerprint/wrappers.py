@@ -1,0 +1,74 @@
+"""Looks into the objects in which Numba, Triton, CuPy and PyTorch keep the user's code and data."""
+
+import functools
+import sys
+from types import MappingProxyType, MethodType
+from typing import Any
+
+import numpy as np
+
+# These attributes define an object of that library and class, or of a subclass. Its others hold
+# caches or addresses.
+DEFINING_ATTRIBUTES = {
+    ("triton", "JITFunction"): "fn do_not_specialize noinline",
+    ("triton", "InterpretedFunction"): "fn",
+    ("triton", "Autotuner"): "fn configs keys reset_to_zero restore_value early_config_prune",
+    ("triton", "Heuristics"): "fn values",
+    ("cupy", "RawKernel"): "code file_path name options backend",
+    ("cupy", "RawModule"): "code file_path options backend name_expressions",
+    ("cupy", "ElementwiseKernel"): "params operation preamble kwargs",
+    ("cupy", "ReductionKernel"): "in_params map_expr reduce_expr post_map_expr identity preamble",
+    ("cupy", "ParameterInfo"): "name dtype ctype raw",
+    ("numpy", "vectorize"): "pyfunc otypes signature",
+    ("ctypes", "CDLL"): "_name",
+    ("logging", "Logger"): "name",
+    ("functools", "cached_property"): "func",
+    ("builtins", "property"): "fget fset",
+    ("builtins", "staticmethod"): "__func__",
+    ("builtins", "classmethod"): "__func__",
+}
+DEFINED_BY_TEXT = {
+    ("numba", "Type"),
+    ("numba", "Signature"),
+    ("torch", "dtype"),
+    ("torch", "device"),
+}
+# Numba's options come and go between its versions, so one counts only if it is not at its default.
+NUMBA_DEFAULTS = {"opt": True, "nopython": True, "inline": "never", "abi": "numba"}
+
+
+def contents(value: Any) -> tuple[object, ...] | None:
+    """The values that define a library's object, or None if it is of no kind that is known here."""
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, MappingProxyType):
+        return (dict(value),)
+    if isinstance(value, type(functools.cache(len))):
+        return (value.__wrapped__,)
+    for cls in type(value).__mro__:
+        key = (cls.__module__ or "").partition(".")[0], cls.__name__
+        if key in DEFINING_ATTRIBUTES:
+            return tuple(getattr(value, name, None) for name in DEFINING_ATTRIBUTES[key].split())
+        if key in DEFINED_BY_TEXT:
+            return (str(value),)
+        if key == ("torch", "Tensor"):
+            flat = value.detach().cpu().contiguous().reshape(-1)
+            raw: np.ndarray = flat.view(sys.modules["torch"].uint8).numpy()
+            return value.dtype, tuple(value.shape), value.stride(), raw
+        if key[0] == "numba" and hasattr(value, "py_func"):
+            return _numba_function(value)
+    return None
+
+
+def _numba_function(dispatcher: Any) -> tuple[object, ...]:
+    options = getattr(dispatcher, "targetoptions", {})
+    chosen = {
+        name: value
+        for name, value in sorted(options.items())
+        if value is not None and (value or False) != NUMBA_DEFAULTS.get(name, False)
+    }
+    # A function that was given its signatures compiles no others, so they belong to its code.
+    declared = [] if getattr(dispatcher, "_can_compile", True) else dispatcher.signatures
+    return dispatcher.py_func, chosen, getattr(dispatcher, "locals", None) or {}, declared

@@ -1,0 +1,29 @@
+"""Writes the records of one problem at one shape."""
+
+from collections.abc import Callable
+
+from perfkit.runs.records import CaseKey, GateMetrics, GateRecord, Record, SkipRecord
+
+Emit = Callable[[Record], None]
+
+
+class CaseLog:
+    """`key` holds the fields that each of those records starts with."""
+
+    def __init__(self, emit: Emit, problem: str, shape: str) -> None:
+        self.emit = emit
+        self.key = CaseKey(problem=problem, shape=shape)
+
+    def passed(self, variant: str, metrics: GateMetrics) -> None:
+        self.emit({"record": "gate", **self.key, "variant": variant, "status": "ok", **metrics})
+
+    def failed(self, variant: str, reason: str, metrics: GateMetrics | None = None) -> None:
+        record: GateRecord = {"record": "gate", **self.key, "variant": variant, "status": "failed"}
+        self.emit({**record, "reason": reason, **(metrics or GateMetrics())})
+
+    def skip(self, reason: str) -> SkipRecord:
+        """A record that skips every row of the case. More fields narrow it down."""
+        return {"record": "skip", **self.key, "reason": reason}
+
+    def skipped(self, variant: str, reason: str) -> None:
+        self.emit({**self.skip(reason), "variant": variant})

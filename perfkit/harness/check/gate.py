@@ -1,0 +1,191 @@
+"""The gate that every variant passes, at every shape, before it may be timed."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from perfkit.harness.check.binding import Binding, SingleLaunch
+from perfkit.harness.check.clock_choice import choose_clock
+from perfkit.harness.check.judge import Fault, differing
+from perfkit.harness.check.staging import LOADED, Buffers, DeviceInputs
+from perfkit.harness.check.verifier import Verifier
+from perfkit.runs.records import GateMetrics
+from perfkit.spec.terms import Clock
+from perfkit.spec.variant import Variant
+
+Outputs = Mapping[str, np.ndarray]
+# A variant must be far slower on this many new draws in a row before it counts as remembering.
+LOOKUP_DRAWS = 5
+
+
+@dataclass
+class CheckedVariant:
+    """A variant that has passed the gate at one case.
+
+    clock: the best clock that can time it.
+    host_us, device_us: rough times of one launch, by the host's clock and by `clock`.
+    """
+
+    verifier: Verifier
+    metrics: GateMetrics
+    host_us: float
+    clock: Clock = "host"
+    device_us: float = 0.0
+
+    @property
+    def binding(self) -> Binding:
+        return self.verifier.binding
+
+    @property
+    def name(self) -> str:
+        return self.binding.variant.name
+
+
+class Gate:
+    """Checks variants at one case. docs/method.md lists the steps, and what each one catches.
+
+    Two draws of the inputs go through the same buffers, which exposes a remembered answer. `timed`
+    is the draw that is timed afterwards.
+    """
+
+    def __init__(self, timed: DeviceInputs, other: DeviceInputs) -> None:
+        self.device = timed.device
+        self._timed = timed
+        self._other = other
+        self._buffers = Buffers(self.device, copies=1)
+        # This is the name of the first right variant, with its outputs.
+        self._first: tuple[str, Outputs] | None = None
+
+    def admit(self, variant: Variant) -> CheckedVariant:
+        """Raises a Fault, or the variant's own exception, unless the variant is right."""
+        threads = set(threading.enumerate())
+        try:
+            with self.device.using(variant.library):
+                return self._admit(variant)
+        except Fault as fault:
+            started = [t for t in threading.enumerate() if t not in threads and not t.daemon]
+            if not started or self.device.card.kind != "cpu":
+                raise
+            for thread in started:  # They must not write into the next variant's outputs.
+                thread.join(1)
+            reason = f"{fault}. It returned while a thread that it had started was still running"
+            raise Fault(reason, fault.metrics) from None
+
+    def _admit(self, variant: Variant) -> CheckedVariant:
+        buffers = self._buffers
+        other = Verifier(Binding(self._other, variant))
+        timed = Verifier(Binding(self._timed, variant))
+        scratch = [each.binding.loads(buffers, 1, "scratch") for each in (other, timed)]
+        self.device.copy(scratch[0] + scratch[1])
+
+        _, other_result = self._launch(other.binding)
+        other_outputs = other.read(buffers, 0, other_result)
+        other_metrics = other.judge(other_outputs)
+        other.accept(buffers, other_result)
+        repeated_us = self._warm_launch_us(other.binding)
+
+        host_us, result = self._launch(timed.binding)
+        outputs = timed.read(buffers, 0, result)
+        metrics = _judge_new_draw(timed, outputs, other_outputs, other_metrics)
+        if not timed.binding.is_probe:
+            self._compare_bits(timed, outputs, metrics)
+        timed.accept(buffers, result)
+
+        # A result at the same address both times lies in memory that the variant keeps. Any other
+        # returns to a pool, where the next variant could find the answer, so it is poisoned.
+        earlier = other.results(other_result)
+        later = timed.results(result)
+        timed.kept = {name for name in later if later[name].address == earlier[name].address}
+        other.kept = timed.kept
+        fills = other.poison_fills(buffers, [other_result]) + timed.poison_fills(buffers, [result])
+        self.device.copy(fills)
+        self.device.synchronize()
+
+        self._launch_over_old_answer(other)
+        if _far_slower(host_us, repeated_us) and timed.binding.scalars == other.binding.scalars:
+            self._rule_out_lookup(timed.binding)
+
+        checked = CheckedVariant(timed, metrics, host_us)
+        if self.device.clocks:
+            choice = choose_clock(self.device.clocks, timed, other.binding, buffers, host_us)
+            checked.clock = choice.clock
+            checked.device_us = choice.us
+            if choice.clock == "graph":
+                metrics["launched"] = choice.launched
+        if self._first is None and not timed.binding.is_probe:
+            self._first = variant.name, outputs
+        return checked
+
+    def _launch(self, binding: Binding) -> tuple[float, object]:
+        """Launches from fresh buffers. It returns the time on the host's clock, and the result."""
+        self.device.copy(binding.loads(self._buffers, 1, *LOADED))
+        launch = SingleLaunch(binding, self._buffers)
+        return self.device.time_host(launch), launch.result
+
+    def _warm_launch_us(self, binding: Binding) -> float:
+        """The first call after other work finds the host's caches cold, so this times a second."""
+        self._launch(binding)
+        return self._launch(binding)[0]
+
+    def _launch_over_old_answer(self, verifier: Verifier) -> None:
+        """A sample's later launches find an answer in the outputs, and must not rely on it."""
+        self.device.copy(verifier.binding.loads(self._buffers, 1, "input", "inplace"))
+        launch = SingleLaunch(verifier.binding, self._buffers)
+        self.device.time_host(launch)
+        try:
+            verifier.verify(self._buffers, [launch.result])
+        except Fault as fault:
+            cause = "on a later call, with the last answer still in its outputs"
+            raise Fault(f"{cause}: {fault}", fault.metrics) from None
+        self.device.copy(verifier.poison_fills(self._buffers, [launch.result]))
+        self.device.synchronize()
+
+    def _rule_out_lookup(self, seen: Binding) -> None:
+        """A variant that looks its answer up by its inputs is right. Only its time betrays it."""
+        case = self._other.case
+        for _ in range(LOOKUP_DRAWS):
+            case = case.another_draw()
+            binding = Binding(DeviceInputs(self.device, case), seen.variant)
+            self._warm_launch_us(seen)
+            new_us = self._launch(binding)[0]
+            repeated_us = self._launch(binding)[0]
+            if not _far_slower(new_us, repeated_us):
+                return
+        raise Fault(
+            f"it remembers its answers: new inputs take it {new_us:,.0f} µs, and the same ones "
+            f"again {repeated_us:,.0f} µs. Move work that may be kept into `prepare`"
+        )
+
+    def _compare_bits(self, verifier: Verifier, outputs: Outputs, metrics: GateMetrics) -> None:
+        """Counts the elements that differ from the first right variant's."""
+        name, wanted = self._first or ("", outputs)
+        count, first = differing(outputs, wanted)
+        metrics["differing"] = count
+        if verifier.binding.case.problem.identical:
+            verifier.required_bits = wanted
+            if count:
+                reason = f"{count:,} elements differ in their bits from {name!r}, first at {first}"
+                raise Fault(reason, metrics)
+
+
+def _judge_new_draw(
+    verifier: Verifier, outputs: Outputs, earlier: Outputs, earlier_metrics: GateMetrics
+) -> GateMetrics:
+    """Judges the second draw's outputs, and returns the worse errors of the two draws."""
+    try:
+        metrics = verifier.judge(outputs)
+    except Fault as fault:
+        alike = all(earlier[name].shape == got.shape for name, got in outputs.items())
+        repeats = alike and not differing(outputs, earlier)[0]
+        cause = "it repeats its last answer after the inputs change" if repeats else "on new inputs"
+        raise Fault(f"{cause}: {fault}", fault.metrics) from None
+    for key in ("error_ratio", "max_error"):
+        if key in metrics:
+            metrics[key] = max(metrics[key] or 0.0, earlier_metrics[key] or 0.0)
+    return metrics
+
+
+def _far_slower(us: float, than_us: float) -> bool:
+    return us > 2 * than_us + 30

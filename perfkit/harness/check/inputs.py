@@ -1,0 +1,74 @@
+"""Draws a problem's inputs, and checks the arrays that users' functions return."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from perfkit import dtypes
+from perfkit.errors import UsageError, describe, require
+from perfkit.spec.problem import Problem
+from perfkit.spec.terms import Shape, shape_text
+from perfkit.spec.variant import Scratch
+
+RESERVED = ("stream", "streams")
+# Each of the generator's common methods takes its size at this position.
+SIZE_POSITIONS = {"standard_normal": 0, "random": 0, "normal": 2, "uniform": 2, "integers": 2}
+
+
+class BoundedGenerator(np.random.Generator):
+    """Refuses a huge draw at once. The system might grant the memory, and kill us for using it."""
+
+    limit: float = math.inf
+
+    def __getattribute__(self, name: str) -> Any:
+        method = super().__getattribute__(name)
+        if name not in SIZE_POSITIONS:
+            return method
+
+        def bounded(*args: Any, **kwargs: Any) -> Any:
+            size = [*args[SIZE_POSITIONS[name] :], kwargs.get("size")][0]
+            count = math.prod(map(int, size)) if np.iterable(size) else int(size or 1)
+            nbytes = count * np.dtype(kwargs.get("dtype", np.float64)).itemsize
+            if nbytes > self.limit:
+                raise MemoryError(f"one input alone takes {nbytes / 1e9:,.1f} GB")
+            return method(*args, **kwargs)
+
+        return bounded
+
+
+def checked_values(values: Any, what: str, scratch: bool = False) -> dict[str, Any]:
+    """Checks named arrays and scalars. The arrays come back read-only, so that none can change."""
+    require(isinstance(values, Mapping), f"{what} must return a dict of names to arrays.")
+    checked = {}
+    for name, value in values.items():
+        usable = isinstance(name, str) and name.isidentifier() and name not in RESERVED
+        require(usable, f"{what} gave the name {name!r}, which a variant cannot take.")
+        if isinstance(value, np.ndarray):
+            refusal = f"{what} gave {name!r} the type {value.dtype}. Use {dtypes.SUPPORTED}."
+            require(dtypes.is_supported(value.dtype), refusal)
+            value = np.atleast_1d(value).view()
+            value.flags.writeable = False
+        else:
+            allowed = (numbers.Real, np.generic, str, *([Scratch] if scratch else []))
+            refusal = f"{what} gave {name!r} as a {type(value).__name__}."
+            require(isinstance(value, allowed), f"{refusal} Use a NumPy array or a scalar.")
+        checked[name] = value
+    return checked
+
+
+def draw_inputs(
+    problem: Problem, shape: Shape, seed: int | list[int], limit: float
+) -> dict[str, Any]:
+    rng = BoundedGenerator(np.random.PCG64(seed))
+    rng.limit = limit
+    what = f"{problem.part('inputs')} at {shape_text(shape)}"
+    try:
+        made = problem.inputs(rng, **shape)
+    except (UsageError, MemoryError):
+        raise
+    except Exception as error:
+        raise UsageError(f"{what} raised {describe(error)}") from error
+    return checked_values(made, what)

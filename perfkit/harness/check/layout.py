@@ -1,0 +1,112 @@
+"""How an array lies in memory, between two guards that show a write outside it."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from perfkit.driver.views import View, dense_strides
+from perfkit.dtypes import FLOATS, bits, is_float
+
+GUARD = 4096
+# Around an input lie NaNs, so that a stray read spoils the result. Around an output lies a finite
+# pattern, so that adding to it, or copying an input's guard onto it, shows too.
+INPUT_GUARD = 0xFF
+OUTPUT_GUARD = 0xC3
+
+
+def index_text(flat: int, shape: tuple[int, ...]) -> str:
+    return str([int(i) for i in np.unravel_index(flat, shape)])
+
+
+def sentinel(dtype: np.dtype, expected: np.ndarray | None) -> np.ndarray:
+    """The bits that an output starts with. Integers have no NaN, so theirs avoid the answer."""
+    unsigned = np.dtype(f"u{dtype.itemsize}")
+    if is_float(dtype):
+        return np.array(FLOATS[dtype].sentinel, unsigned)
+    pattern = np.full(dtype.itemsize, 0xA5, np.uint8).view(unsigned).reshape(())
+    if expected is None:
+        return pattern
+    return np.where(bits(expected.astype(dtype)) == pattern, ~pattern, pattern)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where an array's elements lie in its image, which is the array between its two guards.
+
+    `strides` are in bytes. `offset` is how far the first element lies past an aligned address.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def packed(cls, shape: tuple[int, ...], dtype: np.dtype) -> "Layout":
+        return cls(shape, dtype, dense_strides(shape, dtype.itemsize))
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Layout":
+        """The array's own strides and misalignment, since those may be what is being tested."""
+        if any(stride < 0 for stride in array.strides) or not array.flags.aligned:
+            return cls.packed(array.shape, array.dtype)
+        strides = cls.packed(array.shape, array.dtype).strides
+        own = strides if array.flags.c_contiguous else array.strides
+        return cls(array.shape, array.dtype, own, array.ctypes.data % 16)
+
+    def view(self, base: int, owner: object = None) -> View:
+        return View(base + self.start, self.shape, self.strides, self.dtype, owner=owner)
+
+    @property
+    def start(self) -> int:
+        return GUARD + self.offset
+
+    @functools.cached_property
+    def end(self) -> int:
+        return self.start + self.view(0).extent[1]
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The bytes of an image: the array and both guards."""
+        return -(-(self.end + GUARD) // 512) * 512
+
+    def array(self, image: np.ndarray) -> np.ndarray:
+        return np.ndarray(self.shape, self.dtype, image, self.start, self.strides)
+
+    def image(self, values: np.ndarray, guard: int) -> np.ndarray:
+        """`values` must have elements of this layout's size; their bits are what counts."""
+        image = np.full(self.size, guard, np.uint8)
+        bits(self.array(image))[...] = bits(values)
+        return image
+
+    def first_stray(self, image: np.ndarray, guard: int) -> int | None:
+        """The first byte outside the elements that is not `guard` any more."""
+        if self.view(0).dense:
+            ends = ((0, image[: self.start]), (self.end, image[self.end :]))
+        else:
+            blanked = image.copy()
+            pattern = np.full(self.dtype.itemsize, guard, np.uint8).view(self.dtype)
+            bits(self.array(blanked))[...] = bits(pattern)[0]
+            ends = ((0, blanked), (0, blanked[:0]))
+        for start, part in ends:
+            if (changed := part != guard).any():
+                return start + int(changed.argmax())
+        return None
+
+    def place(self, byte: int, what: str) -> str:
+        """Where a byte of an image lies, in words."""
+        itemsize = self.dtype.itemsize
+        if byte < self.start:
+            return f"outside {what}, {(self.start - byte - 1) // itemsize + 1} before its start"
+        if byte >= self.end:
+            return f"outside {what}, {(byte - self.end) // itemsize + 1} past its end"
+        index = [0] * len(self.shape)
+        left = byte - self.start
+        for axis in np.argsort(self.strides)[::-1]:
+            if self.strides[axis]:
+                index[axis] = min(left // self.strides[axis], self.shape[axis] - 1)
+                left -= index[axis] * self.strides[axis]
+        if left < itemsize:
+            return f"into {what}, first at {index}"
+        return f"into the padding of {what}, after {index}"

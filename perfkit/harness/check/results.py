@@ -1,0 +1,49 @@
+"""Checks the form of what a variant returns, where it allocates its own results."""
+
+import numbers
+from collections.abc import Mapping
+
+import numpy as np
+
+from perfkit.driver.views import View, view_of
+from perfkit.dtypes import is_float
+from perfkit.errors import UsageError
+from perfkit.harness.check.judge import Fault
+from perfkit.harness.check.layout import Layout
+
+
+def result_views(result: object, layouts: Mapping[str, Layout]) -> dict[str, View]:
+    """Returns the results by output name. It raises a Fault for a wrong count, shape or type."""
+    names = list(layouts)
+    if not names:
+        return {}
+    if result is None:
+        raise Fault(f"it takes no output and returned nothing; take or return {names}")
+    if not isinstance(result, Mapping):
+        several = list(result) if isinstance(result, tuple | list) else [result]
+        if len(several) != len(names):
+            raise Fault(f"it returned {len(several)} results for the outputs {names}")
+        result = dict(zip(names, several, strict=True))
+    if set(result) != set(names):
+        raise Fault(f"it returned {list(result)} for the outputs {names}")
+    return {name: _result_view(name, result[name], layouts[name]) for name in names}
+
+
+def _result_view(name: str, value: object, layout: Layout) -> View:
+    if isinstance(value, np.generic):
+        value = np.asarray(value)
+    elif isinstance(value, numbers.Real):
+        # A Python number has no width to get wrong, only a kind.
+        value = wide = np.asarray(value)
+        if is_float(layout.dtype) or (wide.dtype.kind == "i" and layout.dtype.kind in "iu"):
+            narrowed = wide.astype(layout.dtype)
+            value = narrowed if is_float(layout.dtype) or narrowed == wide else wide
+    try:
+        view = view_of(value, f"its result {name!r}")
+    except UsageError as error:
+        raise Fault(str(error).rstrip(".")) from None
+    if (view.shape or (1,)) != layout.shape:
+        raise Fault(f"its result {name!r} has the shape {view.shape}, not {layout.shape}")
+    if view.dtype != layout.dtype:
+        raise Fault(f"its result {name!r} has the type {view.dtype}, not {layout.dtype}")
+    return view

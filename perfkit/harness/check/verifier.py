@@ -1,0 +1,179 @@
+"""Looks at what a variant's launches did: to its outputs, to its inputs, and around them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from perfkit.device.base import Job
+from perfkit.driver import Memory, host_bytes
+from perfkit.driver.views import View
+from perfkit.harness.check.binding import Binding
+from perfkit.harness.check.judge import Fault, differing, judge
+from perfkit.harness.check.layout import OUTPUT_GUARD
+from perfkit.harness.check.results import result_views
+from perfkit.harness.check.staging import WRITTEN, Buffers, Operand, OperandKind
+from perfkit.runs.records import GateMetrics
+from perfkit.spec.tolerance import as_tolerance
+
+
+class Checks(NamedTuple):
+    """The comparisons to make on the device after a launch on each copy of the buffers.
+
+    jobs, copies, forbidden: each comparison, its copy, and whether any difference is a fault.
+    doubtful: the copies whose results cannot be compared on the device.
+    """
+
+    jobs: np.ndarray
+    copies: np.ndarray
+    forbidden: np.ndarray
+    doubtful: list[int]
+
+
+class Verifier:
+    """Judges a binding's first launch on the host, and its later ones by their bits on the device.
+
+    Each `result` is what a call of the variant returned.
+    """
+
+    def __init__(self, binding: Binding) -> None:
+        self.binding = binding
+        self._device = binding.device
+        self._returned = {name: operand.layout for name, operand in binding.returned.items()}
+        # The variant keeps these results' memory between calls, so it must not be poisoned.
+        self.kept: set[str] = set()
+        # If all variants must give the same bits, these are the first variant's.
+        self.required_bits: Mapping[str, np.ndarray] | None = None
+        self._accepted: dict[str, Memory] = {}
+        self._accepted_strides: dict[str, tuple[int, ...]] = {}
+
+    def results(self, result: object) -> dict[str, View]:
+        return result_views(result, self._returned)
+
+    def _on_device(self, view: View) -> bool:
+        return view.on_host == (self._device.card.kind == "cpu")
+
+    def poison_fills(self, buffers: Buffers, results: Iterable[object]) -> list[Job]:
+        """The copies that put sentinels into returned results, so that an old one cannot pass."""
+        jobs = []
+        for result in results:
+            for name, view in self.results(result).items():
+                operand = self.binding.returned[name]
+                ours = self._on_device(view) and name not in self.kept
+                writable = not isinstance(view.owner, np.ndarray) or view.owner.flags.writeable
+                dense = view.dense and operand.layout.view(0).dense
+                if ours and writable and dense and not buffers.contains(view.address):
+                    source = operand.image.address + operand.layout.start
+                    jobs.append((view.address, source, view.extent[1]))
+        return jobs
+
+    def read(self, buffers: Buffers, copy: int, result: object) -> dict[str, np.ndarray]:
+        """Copies the outputs to the host. It raises a Fault if anything else was written."""
+        watched = self._read_only(buffers, copy, ("scratch",))
+        offsets = self._device.differences([job for _, job in watched])
+        for (operand, (target, _, _)), offset in zip(watched, offsets, strict=True):
+            if offset >= 0:
+                raise _stray(operand, target - buffers.address(operand, copy) + offset)
+        outputs = {}
+        for operand in self.binding.of_kind(*WRITTEN):
+            image = self._device.download(buffers.address(operand, copy), operand.layout.size)
+            if (byte := operand.layout.first_stray(image, OUTPUT_GUARD)) is not None:
+                raise _stray(operand, byte)
+            outputs[operand.name] = np.ascontiguousarray(operand.layout.array(image))
+        for name, view in self.results(result).items():
+            lowest, nbytes = view.extent
+            fetch = host_bytes if view.on_host else self._device.download
+            raw = fetch(lowest, nbytes)
+            offset = view.address - lowest
+            array: np.ndarray = np.ndarray(view.shape, view.dtype, raw, offset, view.strides)
+            outputs[name] = np.array(array, order="C").reshape(self._returned[name].shape)
+        return outputs
+
+    def judge(self, outputs: Mapping[str, np.ndarray]) -> GateMetrics:
+        binding = self.binding
+        if binding.is_probe:
+            return {}
+        tolerance = as_tolerance(binding.variant.tolerance or binding.case.problem.tolerance)
+        return judge(binding.case, outputs, tolerance)
+
+    def accept(self, buffers: Buffers, result: object) -> None:
+        """Keeps the bytes that passed the gate. A launch that repeats them needs no judging."""
+        written = self.binding.of_kind(*WRITTEN)
+        sources = {each.name: (buffers.address(each, 0), each.layout.size) for each in written}
+        for name, view in self.results(result).items():
+            if self._on_device(view):
+                sources[name] = view.extent
+                self._accepted_strides[name] = view.strides
+        for name, (address, nbytes) in sources.items():
+            self._accepted[name] = self._device.allocate(nbytes)
+            self._device.copy([(self._accepted[name].address, address, nbytes)])
+
+    def checks(self, buffers: Buffers, results: Sequence[object], values: bool) -> Checks:
+        """Without `values`, only inputs and guards are checked."""
+        values = values and not self.binding.is_probe
+        guarded: tuple[OperandKind, ...] = ("scratch",) if values else ("scratch", *WRITTEN)
+        first = [(operand, job, True) for operand, job in self._read_only(buffers, 0, guarded)]
+        for operand in self.binding.of_kind(*WRITTEN) if values else ():
+            job = buffers.against(self._accepted[operand.name], operand, 0)
+            first.append((operand, job, False))
+        rows = [
+            (target + copy * operand.layout.size, source, nbytes, copy, forbidden)
+            for copy in range(len(results))
+            for operand, (target, source, nbytes), forbidden in first
+        ]
+        doubtful = []
+        for copy, result in enumerate(results if values and self._returned else ()):
+            for name, view in self.results(result).items():
+                if self._on_device(view) and view.strides == self._accepted_strides.get(name):
+                    lowest, nbytes = view.extent
+                    rows.append((lowest, self._accepted[name].address, nbytes, copy, False))
+                else:
+                    doubtful.append(copy)
+        table = np.array(rows, np.int64).reshape(-1, 5)
+        return Checks(table[:, :3], table[:, 3], table[:, 4] > 0, doubtful)
+
+    def verify(
+        self,
+        buffers: Buffers,
+        results: Sequence[object],
+        turn: int = 0,
+        checks: Checks | None = None,
+    ) -> None:
+        """Checks, on the device, every copy that was used. It raises a Fault if one is wrong.
+
+        Outputs that differ from the accepted bits may still be right, as sums by atomics are. One
+        such copy, a different one for each `turn`, is judged on the host.
+        """
+        checks = checks or self.checks(buffers, results, values=True)
+        differs = np.array(self._device.differences(checks.jobs)) >= 0
+        for copy in checks.copies[differs & checks.forbidden].tolist():
+            self.read(buffers, copy, results[copy])  # This finds the stray write, and raises.
+        doubtful = checks.doubtful + checks.copies[differs & ~checks.forbidden].tolist()
+        if doubtful:
+            copy = doubtful[turn % len(doubtful)]
+            outputs = self.read(buffers, copy, results[copy])
+            self.judge(outputs)
+            if self.required_bits:
+                count, first = differing(outputs, self.required_bits)
+                if count:
+                    raise Fault(f"its bits change from launch to launch, first at {first}")
+
+    def _read_only(
+        self, buffers: Buffers, copy: int, guarded: tuple[OperandKind, ...]
+    ) -> list[tuple[Operand, Job]]:
+        """Comparisons of whole inputs, and of the guards around operands of the given kinds."""
+        inputs = self.binding.of_kind("input")
+        found = [(operand, buffers.against(operand.image, operand, copy)) for operand in inputs]
+        for operand in self.binding.of_kind(*guarded):
+            target, source, size = buffers.against(operand.image, operand, copy)
+            end = operand.layout.end
+            found.append((operand, (target, source, operand.layout.start)))
+            found.append((operand, (target + end, source + end, size - end)))
+        return found
+
+
+def _stray(operand: Operand, byte: int) -> Fault:
+    kind = "output" if operand.kind == "inplace" else operand.kind
+    place = operand.layout.place(byte, f"{kind} {operand.name!r}")
+    hint = " (if that is meant, say so with inplace=)" if place.startswith("into input") else ""
+    return Fault(f"it wrote {place}{hint}")

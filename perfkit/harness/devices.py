@@ -1,0 +1,40 @@
+"""Chooses the device to measure on, and says which variants can run there."""
+
+from collections.abc import Sequence
+
+from perfkit import driver
+from perfkit.device import cpu
+from perfkit.device.base import Device
+from perfkit.driver import Card
+from perfkit.spec import calls
+from perfkit.spec.terms import DeviceKind, Shape
+from perfkit.spec.variant import Variant
+
+# A variant's `supports` may name these besides the shape's keys.
+DEVICE_FACTS = ("card", "peer_access")
+
+
+def find_device(kind: DeviceKind, cards: Sequence[int] = ()) -> Device | str:
+    """The device, or why there is none."""
+    if kind == "cpu":
+        return cpu.current()
+    if reason := driver.why_no_gpu():
+        return reason
+    from perfkit.device import gpu, multi_gpu  # These load Numba, which the CPU does not need.
+
+    return multi_gpu.of(cards) if cards else gpu.current()
+
+
+def why_skipped(variant: Variant, keys: Shape, device: Device) -> str | None:
+    missing = device.why_not(variant.library)
+    return missing or why_unsupported(variant, keys, device.card, device.peer_access)
+
+
+def why_unsupported(variant: Variant, keys: Shape, card: Card, peer_access: bool) -> str | None:
+    if variant.supports is None:
+        return None
+    facts = dict(zip(DEVICE_FACTS, (card, peer_access), strict=True))
+    answer = calls.call(variant.supports, variant.part("supports"), keys, facts)
+    if isinstance(answer, str):
+        return answer or None
+    return None if answer is None or answer else "it does not support this shape or card"

@@ -1,0 +1,1 @@
+"""Times the variants that passed the gate, in shuffled rounds of checked samples."""

@@ -1,0 +1,181 @@
+"""Times the variants that passed the gate, in rounds.
+
+A round takes one sample of each variant, in shuffled order. The rounds are grouped into blocks, and
+each block has new buffers and new graphs.
+"""
+
+import math
+import random
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+
+import numpy as np
+
+from perfkit.device.base import Device
+from perfkit.errors import describe
+from perfkit.harness.case_log import CaseLog
+from perfkit.harness.check.gate import CheckedVariant
+from perfkit.harness.check.judge import Fault
+from perfkit.harness.check.staging import LOADED, Buffers
+from perfkit.harness.timing.sampler import Sampler, Series, WaitsOnHost
+from perfkit.runs.records import ConditionsRecord, SeriesRecord
+from perfkit.spec.options import Options
+from perfkit.spec.terms import HOST_MODES, MODES, Conditions, Mode
+
+BLOCKS = 8
+LAUNCHES = 64
+# The driver's queue is finite, and behind the blocking kernel a full one would block the host.
+HELD_LAUNCHES = 32
+# A slow kernel gets fewer launches in a sample, so that a sample takes at most about this long.
+SAMPLE_US = 4500
+# `cold` rotates over this many times the size of L2.
+COLD_FACTOR = 4
+CONDITIONS_INTERVAL_S = 0.1
+WAITS = "it waits on the host, so only `solo` and `batched` can time it"
+
+
+class Rounds:
+    """The timing of one case. `fewest_bytes` is the least that any of the variants moves."""
+
+    def __init__(
+        self,
+        device: Device,
+        variants: Sequence[CheckedVariant],
+        fewest_bytes: int,
+        options: Options,
+        log: CaseLog,
+    ) -> None:
+        self._device = device
+        self._options = options
+        self._log = log
+        self._shuffler = random.Random(options.seed)
+        # A variant's series leave this list if it fails while it is timed.
+        self._series = list(self._plan(variants, self._cold_copies(variants, fewest_bytes)))
+
+    def _cold_copies(self, variants: Sequence[CheckedVariant], fewest_bytes: int) -> int:
+        operands = [operand for each in variants for operand in each.binding.operands.values()]
+        one_copy = sum({operand.key: operand.layout.size for operand in operands}.values())
+        wanted = math.ceil(COLD_FACTOR * self._device.card.cache_bytes / max(fewest_bytes, 1))
+        # Two blocks' buffers exist at once, and results may take as much again.
+        room = self._device.free_bytes() // (4 * max(one_copy, 1))
+        return max(min(wanted, room, LAUNCHES), 1)
+
+    def _plan(self, variants: Sequence[CheckedVariant], cold_copies: int) -> Iterator[Series]:
+        modes = list(self._options.modes)
+        clocks = {variant.clock for variant in variants}
+        if "host" in clocks and not set(modes) & set(HOST_MODES):
+            modes.append("batched")
+        for mode in modes:
+            for variant in variants:
+                if mode in HOST_MODES:
+                    yield Series(variant, mode, "host", 1 if mode == "solo" else LAUNCHES)
+                    continue
+                if variant.clock == "host":
+                    self._log.emit({**self._log.skip(WAITS), "variant": variant.name, "mode": mode})
+                    continue
+                fitting = 2 ** int(math.log2(max(SAMPLE_US / variant.device_us, 1)))
+                # A ratio never mixes clocks. So if one variant needs `held`, all get it as well.
+                for clock in sorted({variant.clock} | (clocks & {"held"})):
+                    launches = min(fitting, LAUNCHES if clock == "graph" else HELD_LAUNCHES)
+                    copies = min(cold_copies, launches) if mode == "cold" else 1
+                    yield Series(variant, mode, clock, launches, copies)
+
+    def run(self) -> None:
+        blocks = np.array_split(range(self._options.rounds), min(BLOCKS, self._options.rounds))
+        conditions = []
+        last_asked = -math.inf
+        for block, rounds in enumerate(blocks):
+            if not self._series:
+                break
+            # The last block's buffers live until these are allocated, so addresses really change.
+            copies = max(series.copies for series in self._series)
+            renewed = Buffers(self._device, copies, self._shuffler)
+            self._load(renewed)
+            buffers = renewed
+            for mode in MODES:
+                self._time_mode(mode, block, len(rounds), buffers)
+            if time.monotonic() - last_asked > CONDITIONS_INTERVAL_S:
+                conditions.append(self._device.conditions())
+                last_asked = time.monotonic()
+        if any(conditions):
+            self._log.emit(self._worst(conditions))
+
+    def _load(self, buffers: Buffers) -> None:
+        bindings = dict.fromkeys(series.checked.binding for series in self._series)
+        loads = (each.loads(buffers, buffers.copies, "scratch", *LOADED) for each in bindings)
+        self._device.copy(list({job for jobs in loads for job in jobs}))
+
+    def _time_mode(self, mode: Mode, block: int, rounds: int, buffers: Buffers) -> None:
+        chosen = [series for series in self._series if series.mode == mode]
+        samplers: dict[Series, Sampler] = {}
+        samples: list[tuple[int, float]] = []
+        with ExitStack() as stack:
+            stack.callback(self._record, mode, block, chosen, samples)
+            for series in self._shuffled(chosen):
+                with self._blaming(series, buffers):
+                    samplers[series] = stack.enter_context(closing(Sampler(series, buffers)))
+            for series in self._shuffled(chosen) if block == 0 else ():
+                deadline = time.monotonic() + self._options.warmup
+                with self._blaming(series, buffers):
+                    while time.monotonic() < deadline:
+                        samplers[series].sample()
+            for _ in range(rounds):
+                for series in self._shuffled(chosen):
+                    with self._blaming(series, buffers):
+                        samples.append((chosen.index(series), samplers[series].sample()))
+
+    def _shuffled(self, chosen: list[Series]) -> Iterator[Series]:
+        order = self._shuffler.sample(chosen, len(chosen))
+        return (series for series in order if series in self._series)
+
+    def _record(
+        self, mode: Mode, block: int, chosen: list[Series], samples: list[tuple[int, float]]
+    ) -> None:
+        if not samples:
+            return
+        series = [
+            SeriesRecord(
+                variant=s.checked.name, clock=s.clock, launches=s.launches, copies=s.copies
+            )
+            for s in chosen
+        ]
+        self._log.emit(
+            {
+                "record": "timing",
+                **self._log.key,
+                "mode": mode,
+                "block": block,
+                "series": series,
+                "samples": [(index, float(f"{us:.6g}")) for index, us in samples],
+            }
+        )
+
+    @contextmanager
+    def _blaming(self, series: Series, buffers: Buffers) -> Iterator[None]:
+        """Whatever goes wrong inside takes this variant out, and the others go on."""
+        name = series.checked.name
+        try:
+            yield
+        except WaitsOnHost:
+            self._series.remove(series)
+            skip = self._log.skip(WAITS)
+            self._log.emit({**skip, "variant": name, "mode": series.mode, "clock": series.clock})
+        except (Exception, SystemExit) as error:
+            self._series = [each for each in self._series if each.checked is not series.checked]
+            what = str(error) if isinstance(error, Fault) else f"it raised {describe(error)}"
+            reason = f"right at the gate, but not while it was timed ({series.mode}): {what}"
+            self._log.failed(name, reason, error.metrics if isinstance(error, Fault) else None)
+            self._device.synchronize()
+            self._load(buffers)
+
+    def _worst(self, conditions: list[Conditions]) -> ConditionsRecord:
+        others = [count for each in conditions if (count := each.get("others")) is not None]
+        clocks = [mhz for each in conditions if (mhz := each.get("sm_mhz")) is not None]
+        return {
+            "record": "conditions",
+            **self._log.key,
+            "throttled": sorted({why for each in conditions for why in each.get("throttled", ())}),
+            "others": max(others, default=None),
+            "sm_mhz": min(clocks, default=None),
+        }

@@ -1,0 +1,157 @@
+"""Takes single samples: of one variant, in one mode, by one clock, on one block's buffers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from perfkit.device.base import GpuClocks
+from perfkit.driver.graphs import Graph
+from perfkit.harness.check.clock_choice import queueing_timeout_s
+from perfkit.harness.check.gate import CheckedVariant
+from perfkit.harness.check.judge import Fault
+from perfkit.harness.check.staging import WRITTEN, Buffers
+from perfkit.harness.check.verifier import Checks
+from perfkit.spec.terms import Clock, Mode
+
+# A launch that is slower than this gains nothing from an untimed one ahead of it.
+LEAD_IN_US = 10_000
+QUEUEING_ATTEMPTS = 3
+
+
+class WaitsOnHost(Exception):
+    """A series of launches could not be queued behind the blocking kernel, though one could."""
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """The samples of one row. Each is `launches` launches, which rotate over `copies` buffers."""
+
+    checked: CheckedVariant
+    mode: Mode
+    clock: Clock
+    launches: int
+    copies: int = 1
+
+
+class Sampler:
+    """Every sample starts from sentinels and restored inputs, and is checked after it is timed."""
+
+    def __init__(self, series: Series, buffers: Buffers) -> None:
+        self._series = series
+        self._buffers = buffers
+        self._verifier = series.checked.verifier
+        self._binding = binding = series.checked.binding
+        self._device = binding.device
+        self._graph: Graph | None = None
+        self._verified = 0
+        # A result lives until its copy's next launch, so that results rotate as buffers do.
+        self._results: list[object] = [None] * series.copies
+        self._resets = np.array(binding.loads(buffers, series.copies, *WRITTEN), np.int64)
+        self._checks: dict[tuple[bool, int | None], Checks] = {}
+        with self._device.using(binding.variant.library):
+            calls = binding.calls(buffers, series.copies)
+            copies = [launch % series.copies for launch in range(series.launches)]
+            self._schedule = [(copy, calls[copy]) for copy in copies]
+            if series.clock == "graph":
+                self._capture()
+
+    @property
+    def _clocks(self) -> GpuClocks:
+        assert self._device.clocks, "only a GPU's variants get a clock other than the host's"
+        return self._device.clocks
+
+    def _capture(self) -> None:
+        self._graph = self._clocks.capture(self._launch, self._binding.variant.library)
+        try:
+            if not self._graph.nodes:
+                raise Fault("a capture of it holds no work")
+            fills = self._verifier.poison_fills(self._buffers, self._results)
+            self._resets = np.array(self._resets.tolist() + fills, np.int64)
+            self._device.copy(self._resets)
+            self._graph()  # A graph's first launch also uploads it.
+            guards = self._verifier.checks(self._buffers, self._results, values=False)
+            self._verifier.verify(self._buffers, self._results, 0, guards)
+        except BaseException:
+            self.close()
+            raise
+
+    def _launch(self, count: int | None = None) -> None:
+        results = self._results
+        ranks = self._binding.case.problem.ranks
+        schedule = self._schedule if count is None else self._schedule[:count]
+        if ranks == 1:  # This spares the host's clock the cost of a context manager.
+            for copy, call in schedule:
+                results[copy] = None
+                results[copy] = call()
+            return
+        with self._device.forked(ranks):
+            for copy, call in schedule:
+                results[copy] = None
+                results[copy] = call()
+
+    def sample(self) -> float:
+        """Returns the microseconds of one launch. It raises a Fault if the answer was wrong."""
+        series = self._series
+        with self._device.using(self._binding.variant.library):
+            if self._graph:
+                us = self._time_graph(self._graph)
+            else:
+                us = self._time_held() if series.clock == "held" else self._time_on_host()
+            # After several updates in place, the values have no reference to be compared with.
+            comparable = series.launches == series.copies or not self._binding.case.problem.inplace
+            self._verify(comparable)
+            if not comparable and self._verified == 1:
+                self._device.copy(self._resets)
+                self._launch(1)
+                self._verify(values=True, copies=1)
+        return us / series.launches
+
+    def _verify(self, values: bool, copies: int | None = None) -> None:
+        self._device.synchronize()
+        key = values, copies
+        results = self._results[:copies]
+        # Outside a graph, each launch may put its result in a new place.
+        if key not in self._checks or (self._binding.returned and self._graph is None):
+            self._checks[key] = self._verifier.checks(self._buffers, results, values)
+        self._verifier.verify(self._buffers, results, self._verified, self._checks[key])
+        self._verified += 1
+
+    def _time_graph(self, graph: Graph) -> float:
+        clocks = self._clocks
+        if self._series.mode == "cold":
+            self._device.copy(self._resets)
+            clocks.l2_flush()()
+        else:
+            graph()
+            self._device.copy(self._resets)
+        clocks.pause()
+        return clocks.time_events(graph)
+
+    def _time_held(self) -> float:
+        flush = self._clocks.l2_flush() if self._series.mode == "cold" else None
+
+        def before() -> None:
+            self._device.copy(self._resets)
+            if flush:
+                flush()
+
+        timeout_s = queueing_timeout_s(self._series.checked.host_us, self._series.launches)
+        for _ in range(QUEUEING_ATTEMPTS):  # The host may merely have been slow.
+            if not flush:
+                self._launch(1)
+            try:
+                return self._clocks.time_held(before, self._launch, timeout_s)
+            except TimeoutError:
+                continue
+        raise WaitsOnHost
+
+    def _time_on_host(self) -> float:
+        if self._series.checked.host_us < LEAD_IN_US:
+            self._launch(1)
+        self._device.copy(self._resets)
+        return self._device.time_host(self._launch)
+
+    def close(self) -> None:
+        self._results.clear()
+        if self._graph is not None:
+            self._graph.close()

@@ -1,0 +1,69 @@
+"""Compiles many kernels at once: in parallel, and through a cache on disk."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from tqdm import tqdm
+
+from perfkit import files
+from perfkit.fingerprint import trace
+from perfkit.lang.compiler import Artifact, Compilable, compile_kernel, toolchain
+from perfkit.threads import core_count
+
+# Starting the worker processes takes about as long as compiling this many kernels.
+MIN_KERNELS_FOR_WORKERS = 4
+
+
+def compile_kernels(kernels: Iterable[Compilable], arch: int, progress: bool = False) -> None:
+    """Makes sure that each kernel's `artifacts` holds `arch`."""
+    missing = []
+    for kernel in dict.fromkeys(kernels):
+        if arch not in kernel.artifacts:
+            path = _cache_path(kernel, arch)
+            if path and (artifact := _fetch(path)):
+                kernel.artifacts[arch] = artifact
+            else:
+                missing.append((kernel, path))
+    workers = core_count()
+    if workers > 1 and len(missing) >= MIN_KERNELS_FOR_WORKERS:
+        from joblib import Parallel, delayed
+
+        jobs = (delayed(compile_kernel)(kernel, arch) for kernel, _ in missing)
+        artifacts = Parallel(workers, return_as="generator", batch_size=1)(jobs)
+    else:
+        artifacts = (compile_kernel(kernel, arch) for kernel, _ in missing)
+    shown = tqdm(artifacts, "compiling", len(missing), leave=False, delay=1, disable=not progress)
+    for artifact, (kernel, path) in zip(shown, missing, strict=True):
+        kernel.artifacts[arch] = artifact
+        if path:
+            _store(path, artifact)
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    return trace(compile_kernel, toolchain(), follow=["perfkit"], local=True).digest
+
+
+def _cache_path(kernel: Compilable, arch: int) -> Path | None:
+    """Where the kernel's artifact is cached, or None if a change to its code could go unnoticed."""
+    packages = ["perfkit", (kernel.fn.__module__ or "").partition(".")[0]]
+    found = trace(kernel, kernel.symbol, arch, _compiler_digest(), follow=packages, local=True)
+    return None if found.opaque else files.cache_folder() / "kernels" / f"{found.digest}.json"
+
+
+def _fetch(path: Path) -> Artifact | None:
+    try:
+        fields = json.loads(path.read_text("utf-8"))
+        return Artifact(**{**fields, "cubin": bytes.fromhex(fields["cubin"]), "cached": True})
+    except (OSError, ValueError, TypeError, KeyError):  # The entry is absent or damaged.
+        return None
+
+
+def _store(path: Path, artifact: Artifact) -> None:
+    fields = {**dataclasses.asdict(artifact), "cubin": artifact.cubin.hex()}
+    with contextlib.suppress(OSError):  # A full or read-only cache only costs time.
+        files.replace(path, json.dumps(fields))

@@ -1,0 +1,40 @@
+"""Where a thread is, programmatic dependent launch (PDL), and the clocks."""
+
+import time
+
+from perfkit.lang.numba_internals import cuda
+from perfkit.lang.primitives import device_function, instruction
+from perfkit.lang.types import i64, u32
+
+
+@device_function
+def thread() -> int:
+    """threadIdx.x, zero-extended. Numba's is signed, which costs a sign extension per address."""
+    return i64(u32(cuda.threadIdx.x))
+
+
+@device_function
+def block() -> int:
+    return i64(u32(cuda.blockIdx.x))
+
+
+@instruction("griddepcontrol.launch_dependents;")
+def griddepcontrol_launch_dependents() -> None:
+    """Lets the next launch on the stream begin while this one runs. It needs sm_90."""
+
+
+@instruction("griddepcontrol.wait;")
+def griddepcontrol_wait() -> None:
+    """Waits until the launch before this one has ended. Until then, its writes may be unseen."""
+
+
+@instruction("mov.u64 $0, %globaltimer;", "l")
+def globaltimer() -> int:
+    """The time in nanoseconds. It may tick as rarely as once a microsecond."""
+    return time.perf_counter_ns()
+
+
+@instruction("mov.u64 $0, %clock64;", "l")
+def clock64() -> int:
+    """This SM's cycle count."""
+    return time.perf_counter_ns()

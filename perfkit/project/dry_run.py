@@ -1,0 +1,48 @@
+"""Checks a recording by a dry run, which replays its notebook only as far as that measures."""
+
+import contextlib
+import hashlib
+import tempfile
+from pathlib import Path
+from typing import cast
+
+from perfkit import files
+from perfkit.project.configuration import RunConfiguration
+from perfkit.project.execution import NotebookFailed, execute
+from perfkit.project.notebooks import Notebook
+from perfkit.project.staleness import Finding, State, state_of
+
+
+def findings(notebook: Notebook, recording: Path) -> list[Finding]:
+    """Whatever keeps the recording from being current. It may compile kernels to find out."""
+    with tempfile.NamedTemporaryFile(prefix="perfkit-") as file:
+        configuration = RunConfiguration(
+            replay_from=str(recording.resolve()), findings_to=file.name, compiles=True
+        )
+        failure = []
+        try:
+            execute(notebook.until_finished(), {}, configuration, quiet=True)
+        except NotebookFailed as error:
+            last_line = str(error).strip().rpartition("\n")[2]
+            # A package that this machine lacks says nothing about the code.
+            lacks_package = last_line.startswith("ModuleNotFoundError")
+            text = f"the notebook cannot replay it: {last_line}"
+            failure = [Finding("unknown" if lacks_package else "stale", text)]
+        return Finding.all_in(file.name) + failure
+
+
+def state(notebook: Notebook, recording: Path) -> State:
+    """For a built-in notebook, a definite answer is cached until perfkit's files change."""
+    if not notebook.built_in:  # Any other may import code from anywhere.
+        return state_of(findings(notebook, recording))
+    digest = hashlib.sha256()
+    for path in (notebook.path, recording, *sorted(files.PACKAGE.rglob("*.py"))):
+        digest.update(path.read_bytes())
+    cached = files.cache_folder() / "staleness" / digest.hexdigest()[:32]
+    with contextlib.suppress(OSError):
+        return cast(State, cached.read_text())
+    found = state_of(findings(notebook, recording))
+    with contextlib.suppress(OSError):
+        if found != "unknown":
+            files.replace(cached, found)
+    return found

@@ -1,0 +1,57 @@
+"""`pk.Run`: a run that displays itself. Every table and plot is a pure function of its records."""
+
+import os
+
+from perfkit.report import sections
+from perfkit.report.markup import Block, comment
+from perfkit.report.plots import Plots
+from perfkit.runs import reader
+from perfkit.runs.data import Names, RunData
+from perfkit.runs.versus import Versus
+from perfkit.spec.terms import Mode
+
+
+class DisplayedVersus(Versus):
+    """In a notebook, it shows as a table."""
+
+    def _repr_html_(self) -> str:
+        return sections.versus(self)._repr_html_()
+
+
+class Run(RunData):
+    """What was measured. `compare`, `Study` and `load` make one."""
+
+    @property
+    def plot(self) -> Plots:
+        return Plots(self)
+
+    @property
+    def section(self) -> sections.Sections:
+        return sections.Sections(self)
+
+    def versus(self, variant: Names, other: Names, mode: Mode | None = None) -> DisplayedVersus:
+        return DisplayedVersus(**vars(super().versus(variant, other, mode)))
+
+    def markdown(self) -> str:
+        """The verdict and the table, cut to fit a pull request's comment."""
+        return comment(lambda most: self.section.summary(most=most))
+
+    def _displayed(self) -> Block:
+        if self.frame["speedup"].isna().all():
+            return self.section.summary()
+        return self.section.summary() + self.plot.speedup().block()
+
+    def __repr__(self) -> str:
+        return self.section.summary().text
+
+    def _repr_html_(self) -> str:
+        return self._displayed().html
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
+        block = self._displayed()
+        return {"text/html": block.html, **block._repr_mimebundle_()}
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """The run in a file. One that was cut off gives what is whole, with `complete` false."""
+    return reader.read(path, Run)

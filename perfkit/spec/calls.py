@@ -1,0 +1,51 @@
+"""Calls users' functions, each of which gets the arguments that it names."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from perfkit.errors import Error, UsageError, describe, unknown
+
+Parameter = inspect.Parameter
+
+
+def parameters(fn: Callable[..., object], what: str) -> list[Parameter]:
+    try:
+        found = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        found = None
+    if found is None or any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in found):
+        raise UsageError(f"{what} cannot take arguments by name. Wrap it in a function that does.")
+    return found
+
+
+def taken(
+    fn: Callable[..., object], what: str, offered: Iterable[str], if_named: Iterable[str] = ()
+) -> list[str]:
+    """The names that `fn` takes. `**kwargs` takes all that is `offered`, but none of `if_named`."""
+    offered = list(offered)
+    found = parameters(fn, what)
+    known = list(dict.fromkeys([*offered, *if_named]))
+    named = [p for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    for parameter in named:
+        if parameter.name not in known and parameter.default is parameter.empty:
+            raise UsageError(f"In {what}: {unknown('argument', parameter.name, known)}")
+    everything = offered if any(p.kind is p.VAR_KEYWORD for p in found) else []
+    return list(dict.fromkeys([p.name for p in named if p.name in known] + everything))
+
+
+def call(
+    fn: Callable[..., object],
+    what: str,
+    offered: Mapping[str, object],
+    if_named: Mapping[str, object] | None = None,
+) -> Any:
+    """Calls a function of a problem or a variant, and turns an exception into a UsageError."""
+    values = {**(if_named or {}), **offered}
+    names = taken(fn, what, offered, if_named or ())
+    try:
+        return fn(**{name: values[name] for name in names})
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        raise UsageError(f"{what} raised {describe(error)}") from error

@@ -1,0 +1,89 @@
+"""What is to be computed: inputs, the true answer, and what it costs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from perfkit.errors import require, unknown
+from perfkit.spec.terms import Unit
+from perfkit.spec.tolerance import Tolerance, as_tolerance
+
+UNITS = get_args(Unit)
+
+
+@dataclass(frozen=True)
+class Output:
+    """An output's type, shape and strides (in elements). What is left out follows the reference."""
+
+    dtype: DTypeLike | None = None
+    shape: Sequence[int] | None = None
+    strides: Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An operation, apart from any way of computing it. Its functions take what they name.
+
+    inputs(rng, **shape): named NumPy arrays and scalars.
+    reference(**inputs): the true answer, from floats widened to float64. One array is named `out`.
+    flops(**shape): the operations. They are never guessed.
+    bytes(**shape, **inputs): the traffic; by default the inputs plus the outputs, each once.
+    outputs: a type or an `Output` for all of them, a dict of those by name, or a function of the
+        shape that gives either.
+    inplace: the names of inputs that variants update, and that the reference returns.
+    tolerance: replaces the default one.
+    magnitude(**inputs): the size of the terms behind each output, for the default tolerance.
+    check(**inputs, **outputs): replaces the comparison with the reference, which it gets as
+        `expected` if it names that. It fails a variant by returning False or a reason, or raising.
+    observe(**inputs, **outputs): a dict of small values, recorded with each variant's gate.
+    identical: all variants must give the same bits.
+    ranks: how many streams a variant that names `streams` gets.
+    homes: the rank of each array that is not rank 0's. With `devices`, it lies on that one's card.
+    unit: the measured compute roof that applies: "fp32", "bf16", "int8" or "none".
+    """
+
+    name: str
+    inputs: Callable[..., Mapping[str, Any]]
+    reference: Callable[..., Any] | None = None
+    _: KW_ONLY
+    flops: Callable[..., float] | None = None
+    bytes: Callable[..., float] | None = None
+    outputs: Any = None
+    inplace: Sequence[str] = ()
+    tolerance: Tolerance | float | None = None
+    magnitude: Callable[..., Any] | None = None
+    check: Callable[..., Any] | None = None
+    observe: Callable[..., Mapping[str, Any]] | None = None
+    identical: bool = False
+    ranks: int = 1
+    homes: Mapping[str, int] = field(default_factory=dict)
+    unit: Unit = "fp32"
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.name, str) and bool(self.name), "A problem's name must be text.")
+        for part in ("inputs", "reference", "flops", "bytes", "magnitude", "check", "observe"):
+            value = getattr(self, part)
+            absent = value is None and part != "inputs"
+            require(absent or callable(value), f"{self.part(part)} must be a function.")
+        checkable = self.reference is not None or (self.check and (self.outputs or self.inplace))
+        require(
+            bool(checkable), f"Problem {self.name!r} needs a reference, or a check and outputs."
+        )
+        require(isinstance(self.ranks, int) and self.ranks > 0, "ranks must be 1 or more.")
+        housed = isinstance(self.homes, Mapping) and all(
+            rank in range(self.ranks) for rank in self.homes.values()
+        )
+        require(housed, f"homes must be a dict of arrays' names to ranks under {self.ranks}.")
+        names = (self.inplace,) if isinstance(self.inplace, str) else self.inplace or ()
+        require(np.iterable(names), f"inplace must name inputs, such as ['x'], not {names!r}.")
+        if self.unit not in UNITS:
+            raise unknown("unit", self.unit, UNITS)
+        object.__setattr__(self, "inplace", tuple(names))
+        object.__setattr__(self, "tolerance", as_tolerance(self.tolerance))
+
+    def part(self, name: str) -> str:
+        """How messages name one of its functions."""
+        return f"`{name}` of problem {self.name!r}"

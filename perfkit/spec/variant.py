@@ -1,0 +1,172 @@
+"""One way of computing a problem."""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, get_args
+
+from numpy.typing import DTypeLike
+
+from perfkit.errors import require, unknown
+from perfkit.spec import calls
+from perfkit.spec.terms import Library, Role
+from perfkit.spec.tolerance import Tolerance, as_tolerance
+
+Arrays = Literal["numba", "numpy", "cupy", "torch", "triton"]
+LIBRARIES: dict[Arrays, Library] = {
+    "numba": "numba",
+    "numpy": "numba",
+    "cupy": "cupy",
+    "torch": "torch",
+    "triton": "torch",
+}
+ROLES = get_args(Role)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Working memory that `prepare` asks for. It starts as zeros, and is the variant's own."""
+
+    shape: int | Sequence[int]
+    dtype: DTypeLike = "float32"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A function that computes a problem, with settings that say how to call it and report it.
+
+    fn takes inputs and outputs by name, and `stream` or shape keys if it names them. If it names
+        no output, it returns its result. If it has an attribute `bind`, the harness calls that with
+        the same arguments, untimed, and times the callable that it returns.
+    arrays: whose arrays and streams it takes: "numba" (NumPy's on the CPU), "cupy", or "torch",
+        which "triton" also means.
+    role: "kernel", "peer" (another library), or "probe" (does part of the work, and never wins).
+    pdl: its launches may overlap through programmatic dependent launch.
+    prepare(**inputs): untimed. Gives a dict of NumPy arrays, scalars and `Scratch` that join the
+        inputs or replace them. Variants with the same `prepare` share its arrays.
+    kernels(**shape): the perfkit kernels that it needs, so that they compile ahead.
+    supports(**shape): False or a reason where it cannot run. It gets `card`, and whether the
+        ranks' cards have `peer_access`, if it names those.
+    tolerance: its own, which every report shows.
+    bytes(**shape, **inputs): what a probe moves.
+    faulty: it is an example of a fault, so passing the gate is the error.
+    about: what reports say of it; by default the function's docstring.
+    """
+
+    fn: Callable[..., Any]
+    _: KW_ONLY
+    name: str = field(default="", metadata={"fingerprint": False})
+    arrays: Arrays = "numba"
+    role: Role = "kernel"
+    pdl: bool = False
+    prepare: Callable[..., Mapping[str, Any]] | None = None
+    kernels: Callable[..., Iterable[Any]] | None = None
+    supports: Callable[..., bool | str | None] | None = None
+    tolerance: Tolerance | float | None = None
+    bytes: Callable[..., float] | None = None
+    faulty: bool = False
+    about: str = field(default="", metadata={"fingerprint": False})
+
+    def __post_init__(self) -> None:
+        require(callable(self.fn), f"A variant must be a function, not {self.fn!r}.")
+        inner = self.fn.func if isinstance(self.fn, functools.partial) else self.fn
+        name = self.name or getattr(inner, "__name__", type(inner).__name__)
+        require(isinstance(name, str), f"A variant's name must be text, not {name!r}.")
+        bare_kernel = hasattr(self.fn, "forall") or hasattr(self.fn, "arg_names")
+        require(not bare_kernel, f"{name!r} is a kernel. Pass a function that launches it.")
+        if self.arrays not in LIBRARIES:
+            raise unknown("kind of arrays", self.arrays, LIBRARIES)
+        if self.role not in ROLES:
+            raise unknown("role", self.role, ROLES)
+        for part in ("prepare", "kernels", "supports", "bytes"):
+            value = getattr(self, part)
+            require(value is None or callable(value), f"`{part}` of {name!r} must be a function.")
+        charged_alike = self.bytes is None or self.role == "probe"
+        require(charged_alike, f"Only a probe has bytes of its own; {name!r} is a {self.role}.")
+        about = self.about or (inspect.getdoc(inner) if hasattr(inner, "__name__") else "") or ""
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "about", " ".join(about.split()))
+        object.__setattr__(self, "tolerance", as_tolerance(self.tolerance))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)
+
+    @property
+    def library(self) -> Library:
+        return LIBRARIES[self.arrays]
+
+    def part(self, name: str = "") -> str:
+        """How messages name it, or one of its functions."""
+        return f"`{name}` of variant {self.name!r}" if name else f"variant {self.name!r}"
+
+
+# Variants come as one function, a dict by name, or a list, in which lists and dicts may nest.
+Variants = Callable[..., object] | Mapping[str, Callable[..., object]] | Iterable["Variants"]
+
+
+def as_variant(value: Any, name: str = "") -> Variant:
+    if not isinstance(value, Variant):
+        return Variant(value, name=name)
+    return dataclasses.replace(value, name=name) if name else value
+
+
+def checked_variants(variants: object) -> list[Variant]:
+    def flatten(value: object) -> list[Variant]:
+        if isinstance(value, Mapping):
+            for name in value:
+                require(isinstance(name, str) and bool(name), f"{name!r} is no name for a variant.")
+            return [as_variant(each, name) for name, each in value.items()]
+        if isinstance(value, Iterable) and not callable(value) and not isinstance(value, str):
+            return [variant for each in value for variant in flatten(each)]
+        return [as_variant(value)]
+
+    found = flatten(variants)
+    require(bool(found), "No variants were given.")
+    names = [variant.name for variant in found]
+    for name in names:
+        hint = "Pass a dict of names to functions, or Variant(fn, name=...)."
+        require(names.count(name) == 1, f"Two variants are named {name!r}. {hint}")
+    probe_first = found[0].role == "probe" and any(each.role != "probe" for each in found)
+    require(not probe_first, f"The first variant is the baseline, and {names[0]!r} is a probe.")
+    return found
+
+
+def grid(variant: Variant | Callable[..., Any], **axes: Iterable[object]) -> list[Variant]:
+    """A variant for each combination of values: `grid(scale, threads=[128, 256], rows=[1, 2])`.
+
+    The values go to the function by name, and to its `prepare`, `kernels`, `supports` and `bytes`
+    where those name them.
+    """
+    base = as_variant(variant)
+    require(bool(axes), "grid needs at least one parameter, such as threads=[128, 256].")
+    named = [parameter.name for parameter in calls.parameters(base.fn, base.part())]
+    takes = calls.taken(base.fn, base.part(), [*named, *axes])
+    values = {}
+    for axis, choices in axes.items():
+        if axis not in takes:
+            raise unknown(f"parameter of {base.name!r},", axis, named)
+        listed = isinstance(choices, Iterable) and not isinstance(choices, str)
+        values[axis] = list(choices) if listed else []
+        require(bool(values[axis]), f"{axis} must be a list of values, not {choices!r}.")
+
+    def fix(fn: Any, chosen: dict[str, Any]) -> Any:
+        own = {parameter.name for parameter in calls.parameters(fn, base.part())}
+        wanted = chosen if fn is base.fn else {k: v for k, v in chosen.items() if k in own}
+        if not wanted:
+            return fn
+        fixed = functools.partial(fn, **wanted)
+        if hasattr(fn, "bind"):
+            vars(fixed)["bind"] = functools.partial(fn.bind, **wanted)
+        return fixed
+
+    found = []
+    for combination in itertools.product(*values.values()):
+        chosen = dict(zip(values, combination, strict=True))
+        parts = {p: getattr(base, p) for p in ("fn", "prepare", "kernels", "supports", "bytes")}
+        changes = {part: fix(fn, chosen) for part, fn in parts.items() if fn is not None}
+        label = ", ".join(f"{axis}={value}" for axis, value in chosen.items())
+        found.append(dataclasses.replace(base, name=f"{base.name}({label})", **changes))
+    return found

@@ -1,0 +1,30 @@
+"""Host work on large arrays, spread over the CPU's cores. NumPy's loops release the GIL."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+MAX_THREADS = 16
+# A slice of this many elements keeps its temporary arrays in one core's cache.
+SLICE_ELEMENTS = 1 << 17
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def core_count() -> int:
+    return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+
+
+def thread_map(fn: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    if len(items) < 2:
+        return list(map(fn, items))
+    with ThreadPoolExecutor(core_count()) as pool:
+        return list(pool.map(fn, items))
+
+
+def map_slices(fn: Callable[[slice], Result], size: int) -> list[Result]:
+    """Calls `fn` on slices that together cover `size` elements."""
+    starts = range(0, size, SLICE_ELEMENTS)
+    return thread_map(fn, [slice(start, start + SLICE_ELEMENTS) for start in starts])
