@@ -1,11 +1,12 @@
 """Is a GPU kernel right, is it faster, and how far is it from the card's limit?"""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from perfkit import aliases
+from perfkit.aliases import FormerModules
 from perfkit.errors import (
     DeviceError,
     Error,
@@ -15,7 +16,7 @@ from perfkit.errors import (
     UsageError,
 )
 
-aliases.install()
+sys.meta_path.append(FormerModules())
 # numba-cuda 0.30 looks this name up at its first compile, and NumPy 2.5 no longer has it.
 if not hasattr(np, "row_stack"):
     np.row_stack = np.vstack  # type: ignore[attr-defined, unused-ignore]

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 from perfkit import kernels
 from perfkit.errors import unknown
-from perfkit.spec.problem import Problem
-from perfkit.spec.variant import Variant
+from perfkit.spec import Problem, Variant
 
 # These problems share a module, whose `build` takes the name. Any other has a module of its own.
 FAMILIES = {

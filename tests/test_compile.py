@@ -1,4 +1,5 @@
 import contextlib
+import linecache
 import re
 
 import numpy as np
@@ -226,3 +227,16 @@ def test_the_experts_and_the_joins_compile_into_registers(arch):
     artifacts = compiled(kernels + joins, arch)
     assert all(arch != 90 or each.spill_bytes == each.stack_bytes == 0 for each in artifacts)
     assert all(".sys." in each.ptx and each.registers <= 64 for each in artifacts[-2:])
+
+
+def test_a_kernel_has_its_own_name_and_the_lines_of_every_file_that_it_inlines():
+    (artifact,) = compiled(pk.builtin("softmax")[1]["tuned"].kernels(rows=32, cols=1024), 90)
+    assert artifact.entry == "softmax_in_registers" and b".debug_line" in artifact.cubin
+    files = dict(re.findall(r'\.file\s+(\d+) "(.*)"', artifact.ptx))
+
+    def source_of(instruction):
+        before = artifact.ptx.partition(instruction)[0]
+        file, line = re.findall(r"\.loc\s+(\d+) (\d+)", before)[-1]
+        return linecache.getline(files[file], int(line))
+
+    assert "ptx.exp2(" in source_of("ex2.approx") and "st_v4_f32(" in source_of("st.global")

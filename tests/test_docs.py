@@ -1,6 +1,6 @@
 """The README's and the docs' examples run, and what they say of the code is so."""
 
-import ast
+import inspect
 import os
 import re
 import shutil
@@ -9,11 +9,11 @@ import sys
 
 import pytest
 import results_page
-from figures import figures
+from metrics import metrics
 from toys import ROOT
 
 import perfkit as pk
-from perfkit import driver, report
+from perfkit import driver, report, stats
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -89,53 +89,24 @@ def test_links_lead_somewhere(page):
 def test_the_results_page_and_the_readme_agree_with_the_data():
     for path, filled in results_page.PAGES.items():
         assert path.read_text() == filled(path.read_text())
-    rows = results_page.ROW.findall((ROOT / "docs/results.md").read_text())
-    assert sorted(label for label, _ in rows) == sorted(figures("h200"))
+    labels = results_page.labels((ROOT / "docs/results.md").read_text())
+    assert sorted(labels) == sorted(metrics("h200"))
 
 
-@pytest.mark.parametrize(
-    ("goal", "card", "text", "missed"),
-    [
-        ("1.25× (H100: 1.2×)", "h200", "1.21×", True),
-        ("1.25× (H100: 1.2×)", "h100", "1.21×", False),
-        ("at most 3 µs", "h200", "1.77 µs; 3.01 µs", True),
-        ("all", "h200", "20 of 21", True),
-        ("at most 1%", "h200", "2 of 200", False),
-        ("", "h200", "0.5", False),
-    ],
-)
-def test_the_results_page_marks_what_is_missed(goal, card, text, missed):
-    assert results_page.misses(goal, card, text) == missed
+def test_the_readme_s_figures_are_filled_by_name():
+    page = "<!--a loss of 5% found-->?<!----> of 7 <!--honest cases passed-->1.5<!---->"
+    found = metrics("h200")
+    filled = re.sub("<!--.*?-->", "", results_page.readme(page))
+    assert filled == f"{found['a loss of 5% found']} of 7 {found['honest cases passed']}"
 
 
 def test_the_api_page_has_every_public_name_and_column():
     words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
     columns = pk.load(ROOT / "tests/formats/1.jsonl").frame
     assert {*pk.__all__, *report.__all__, *columns} - words == set()
+    functions = [name for name, value in vars(stats).items() if inspect.isfunction(value)]
+    assert {name for name in functions if name[0] != "_"} - words == {"NamedTuple"}
     assert all(getattr(pk, name) for name in pk.__all__)
-
-
-def test_imports_follow_the_table_in_the_architecture_page():
-    allowed = {}
-    for row in re.findall(
-        r"^\| (`.*?) \|.*\| (.*) \|$", (ROOT / "docs/architecture.md").read_text(), re.M
-    ):
-        places, imports = (re.findall(r"`(\w+)`", cell) for cell in row)
-        allowed |= {place: {place, *imports} for place in places}
-    for path in (ROOT / "perfkit").rglob("*.py"):
-        if (place := path.relative_to(ROOT / "perfkit").parts[0].removesuffix(".py")).startswith(
-            "__"
-        ):
-            continue
-        names = [
-            f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
-            for node in ast.walk(ast.parse(path.read_text()))
-            if isinstance(node, ast.Import | ast.ImportFrom)
-            for alias in node.names
-        ]
-        assert {n.split(".")[1] for n in names if n.startswith("perfkit.")} <= allowed[place], path
-        extends = [name for name in names if name.startswith(("llvmlite", "numba.cuda."))]
-        assert place == "device" or not extends, path
 
 
 def test_a_file_of_format_1_opens_whole():

@@ -8,9 +8,9 @@ import sys
 
 import nbformat
 import pytest
-from figures import figures
 from hypothesis import given
 from hypothesis import strategies as st
+from metrics import metrics
 from toys import ROOT
 
 import perfkit as pk
@@ -305,9 +305,9 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
         assert text.count("<img") == len(re.findall(r'<img[^>]* alt="[^"]{20}', text))
         links = re.findall(r'<li><a href="#([^"]*)', text)
         assert len(links) > 3 and links == re.findall(r'<h2 id="([^"]*)', text)
-        if name == "quant_gemv":  # The notebook reshapes its frame, where `figures` goes by rows.
-            found = figures(page.parent.name)
-            assert f"{found['over llama.cpp, 20 cases']} as fast" in text
+        if name == "quant_gemv":  # The notebook reshapes its frame, where `metrics` goes by rows.
+            found = metrics(page.parent.name)
+            assert f"{found['over llama.cpp, 29 cases']} as fast" in text
             assert f"worst {found['over llama.cpp, worst case']}" in text
         if name == "all_reduce":
             assert all("emulation" in alt for alt in re.findall(r'alt="([^"]*)', text))

@@ -52,16 +52,15 @@ def test_what_counts_as_compatible(present, compatible):
     assert (incompatibility(released, describe(present)) is None) == compatible
 
 
-@pytest.mark.parametrize("former", aliases.MOVED)
+@pytest.mark.parametrize("former", aliases.table())
 def test_a_former_path_gives_the_present_objects(former):
     module = importlib.import_module(f"perfkit.{former}")
-    homes, renames = aliases.MOVED[former]
+    renames = dict(aliases.table()[former])
     present = {}
-    for home in reversed(homes.split()):
+    for home in reversed(renames.pop("now")):
         present |= vars(importlib.import_module(f"perfkit.{home}"))
-    pairs = [pair.split("=") for pair in renames.split()]
-    assert all(getattr(module, old) is present[new] for old, new in pairs)
-    assert pairs or set(vars(module)) >= {name for name in present if name[0] != "_"}
+    assert all(getattr(module, old) is present[new] for old, new in renames.items())
+    assert renames or set(vars(module)) >= {name for name in present if name[0] != "_"}
     assert not list((ROOT / "perfkit").glob(former.replace(".", "/") + ".py"))
 
 

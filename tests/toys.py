@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import perfkit as pk
+from perfkit.harness.method import METHOD_VERSION
 
 ROOT = Path(__file__).parents[1]
 CARD = {"kind": "gpu", "name": "Test Card", "short_name": "test", "arch": 90, "processors": 4}
@@ -55,6 +56,7 @@ def made_up(times, problem="p", nbytes=4_000_000, roles=None, extra=(), seed=0):
     start = {
         "record": "run_start",
         "format": 1,
+        "method": METHOD_VERSION,
         "started": "2030-01-02T03:04:05+00:00",
         "card": CARD,
     }

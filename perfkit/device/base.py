@@ -9,12 +9,8 @@ from typing import Protocol
 
 import numpy as np
 
-from perfkit.driver import Card, Memory, Work, host_bytes
-from perfkit.driver.graphs import Graph
-from perfkit.driver.views import View
-from perfkit.spec.terms import Conditions, Library
-
-__all__ = ["Card", "Device", "GpuClocks", "Job", "Jobs", "Memory", "Roof", "Work", "host_bytes"]
+from perfkit.driver import Card, Graph, Memory, View, Work
+from perfkit.spec import Conditions, Library
 
 # A job is one copy or comparison: a target address, a source address, and a count of bytes.
 Job = tuple[int, int, int]

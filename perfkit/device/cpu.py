@@ -11,11 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from perfkit.device.base import Device, Jobs, Roof
-from perfkit.driver import Card, Memory, Work, host_bytes
-from perfkit.driver.views import View
+from perfkit.driver import Card, Memory, View, Work, host_bytes
 from perfkit.dtypes import BFLOAT16
 from perfkit.errors import why_not_importable
-from perfkit.spec.terms import Library
+from perfkit.spec import Library
 
 ALIGNMENT = 256
 SAMPLES = 5

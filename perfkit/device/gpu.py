@@ -14,10 +14,9 @@ from perfkit.device import gpu_roofs, libraries, tensor_roof, utility_kernels
 from perfkit.device.base import Device, Jobs, Roof
 from perfkit.device.gpu_clocks import EventClocks
 from perfkit.device.gpu_jobs import JobTable
-from perfkit.driver import Memory, cu, nvml
-from perfkit.driver.views import View
+from perfkit.driver import Memory, View, cu, nvml
 from perfkit.lang.cache import compile_kernels
-from perfkit.spec.terms import Conditions, Library
+from perfkit.spec import Conditions, Library
 
 
 def current() -> "Gpu":

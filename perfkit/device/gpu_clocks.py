@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from perfkit import driver
 from perfkit.device import libraries, utility_kernels
 from perfkit.device.base import Device
-from perfkit.driver import Work, check, cu, host_bytes
-from perfkit.driver.graphs import Graph
-from perfkit.spec.terms import Library
+from perfkit.driver import Graph, Work, check, cu, host_bytes
+from perfkit.spec import Library
 
 # Reading this many times the size of L2 leaves nothing else in it.
 FLUSH_FACTOR = 4

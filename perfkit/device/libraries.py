@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
-from perfkit.driver.views import View
+from perfkit.driver import View
 from perfkit.dtypes import BFLOAT16
 from perfkit.errors import why_not_importable
 from perfkit.lang import cuda, numba_internals
-from perfkit.spec.terms import Library
+from perfkit.spec import Library
 
 
 class Numba:

@@ -12,7 +12,7 @@ from typing import Any
 
 from perfkit.driver.api import SIMULATED, SUCCESS, check, cu
 from perfkit.errors import DeviceError, UsageError
-from perfkit.spec.terms import DeviceKind
+from perfkit.spec import DeviceKind
 
 # With no GPU, launches are planned for the architecture and the SM count of an H200.
 DEFAULT_TARGET = 90, 132

@@ -6,7 +6,7 @@ from typing import Any
 
 from perfkit.driver.api import SUCCESS, check, cu
 from perfkit.driver.streams import Work
-from perfkit.spec.terms import LaunchedKernel
+from perfkit.spec import LaunchedKernel
 
 
 class CaptureError(Exception):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from typing import Any
 
-from perfkit.spec.terms import Conditions
+from perfkit.spec import Conditions
 
 # These bits of the clock-event mask mean a slowdown. The others mean idling or a chosen clock.
 THROTTLES = {

@@ -57,9 +57,20 @@ def contents(value: Any) -> tuple[object, ...] | None:
             flat = value.detach().cpu().contiguous().reshape(-1)
             raw: np.ndarray = flat.view(sys.modules["torch"].uint8).numpy()
             return value.dtype, tuple(value.shape), value.stride(), raw
+        if key == ("pandas", "NDFrame"):
+            return (value.to_csv(lineterminator="\n"),)
+        if key == ("numba", "ExternFunction"):
+            return value.name, value.sig, _linked_files(value)
         if key[0] == "numba" and hasattr(value, "py_func"):
             return _numba_function(value)
     return None
+
+
+def _linked_files(declared: object) -> list[object]:
+    """`cuda.declare_device(link=...)` keeps its files only in Numba's table of implementations."""
+    context = sys.modules["numba.cuda.descriptor"].cuda_target.target_context
+    ((_, implementation),) = vars(context)["_defns"][declared].versions
+    return [set(vars(library)["_linking_files"]) for library in implementation.libs]
 
 
 def _numba_function(dispatcher: Any) -> tuple[object, ...]:
@@ -70,5 +81,5 @@ def _numba_function(dispatcher: Any) -> tuple[object, ...]:
         if value is not None and (value or False) != NUMBA_DEFAULTS.get(name, False)
     }
     # A function that was given its signatures compiles no others, so they belong to its code.
-    declared = [] if getattr(dispatcher, "_can_compile", True) else dispatcher.signatures
+    declared = [] if getattr(dispatcher, "_can_compile", True) else dispatcher.nopython_signatures
     return dispatcher.py_func, chosen, getattr(dispatcher, "locals", None) or {}, declared

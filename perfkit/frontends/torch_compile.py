@@ -6,8 +6,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from perfkit.spec import calls
-from perfkit.spec.variant import Variant
+from perfkit.spec import Variant, calls
 
 
 class _Cache(dict[tuple[object, ...], Callable[..., object]]):

@@ -18,8 +18,7 @@ from perfkit.harness.check.staging import DeviceInputs
 from perfkit.harness.devices import why_skipped
 from perfkit.harness.timing.rounds import Rounds
 from perfkit.runs.records import CaseRecord
-from perfkit.spec.options import Options
-from perfkit.spec.variant import Variant
+from perfkit.spec import Options, Variant
 
 
 def measure_case(

@@ -21,10 +21,8 @@ from perfkit.harness.recorder import Recorder
 from perfkit.harness.sweep import Sweep
 from perfkit.report.run import Run
 from perfkit.runs.journal import Journal, as_path
+from perfkit.spec import DeviceKind, Mode, Problem, Variants
 from perfkit.spec.options import ROUNDS, TIMEOUT_S, WARMUP_S, Options
-from perfkit.spec.problem import Problem
-from perfkit.spec.terms import DeviceKind, Mode
-from perfkit.spec.variant import Variants
 
 # Two sweeps at once would disturb each other's times, and they share one stream.
 ONE_AT_A_TIME = threading.RLock()

@@ -9,8 +9,7 @@ from perfkit.harness import identity, progress
 from perfkit.harness.check.case import Case
 from perfkit.harness.devices import why_skipped
 from perfkit.runs.records import ArtifactRecord, Build
-from perfkit.spec.terms import Shape
-from perfkit.spec.variant import Variant
+from perfkit.spec import Shape, Variant
 
 if TYPE_CHECKING:
     from perfkit.lang import Kernel

@@ -6,9 +6,7 @@ from perfkit import driver
 from perfkit.device import cpu
 from perfkit.device.base import Device
 from perfkit.driver import Card
-from perfkit.spec import calls
-from perfkit.spec.terms import DeviceKind, Shape
-from perfkit.spec.variant import Variant
+from perfkit.spec import DeviceKind, Shape, Variant, calls
 
 # A variant's `supports` may name these besides the shape's keys.
 DEVICE_FACTS = ("card", "peer_access")

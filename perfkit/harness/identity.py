@@ -10,13 +10,9 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from perfkit.driver import Card
-from perfkit.driver.views import View
+from perfkit.driver import Card, View
 from perfkit.fingerprint import Trace, trace
-from perfkit.spec import calls
-from perfkit.spec.problem import Problem
-from perfkit.spec.terms import Shape
-from perfkit.spec.variant import Variant
+from perfkit.spec import Problem, Shape, Variant, calls
 
 if TYPE_CHECKING:  # Importing it takes a second, which a comparison on the CPU need not spend.
     from perfkit.lang import Kernel

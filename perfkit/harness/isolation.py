@@ -23,10 +23,7 @@ from perfkit.harness.case_runner import measure_case
 from perfkit.harness.check.case import Case
 from perfkit.harness.devices import find_device
 from perfkit.runs.records import GateMetrics, Record, plain
-from perfkit.spec.options import Options
-from perfkit.spec.problem import Problem
-from perfkit.spec.terms import Shape
-from perfkit.spec.variant import Variant
+from perfkit.spec import Options, Problem, Shape, Variant
 
 # The child has this long for its imports and inputs. The variant's time limit starts after them.
 START_S = 600

@@ -8,11 +8,7 @@ from perfkit.errors import UsageError
 from perfkit.harness.check.binding import argument_names
 from perfkit.harness.check.case import Case
 from perfkit.harness.devices import DEVICE_FACTS, why_skipped
-from perfkit.spec import calls
-from perfkit.spec.options import Options
-from perfkit.spec.problem import Problem
-from perfkit.spec.terms import Shape, shape_text
-from perfkit.spec.variant import Variant
+from perfkit.spec import Options, Problem, Shape, Variant, calls, shape_text
 
 # The device holds two draws, the gate's buffers and two blocks' buffers. The host holds two draws
 # with their float64 references and tolerances.

@@ -16,11 +16,16 @@ from perfkit.harness.preflight import preflight
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.sources import source_records
 from perfkit.runs.records import SweepRecord, VariantRecord, plain
-from perfkit.spec.options import Options
-from perfkit.spec.problem import Problem
-from perfkit.spec.shapes import checked_shapes, with_defaults
-from perfkit.spec.terms import Shape, shape_text
-from perfkit.spec.variant import Variant, checked_variants
+from perfkit.spec import (
+    Options,
+    Problem,
+    Shape,
+    Variant,
+    checked_shapes,
+    checked_variants,
+    shape_text,
+    with_defaults,
+)
 
 LOST = (
     "a fault in a kernel left the GPU unusable for this process. "

@@ -26,20 +26,4 @@ from perfkit.lang.kernel import Kernel, Launch, ceil_div, specialized
 from perfkit.lang.launchers import Launcher, launcher, partial_launcher
 from perfkit.lang.numba_internals import cuda
 from perfkit.lang.primitives import device_function, instruction
-from perfkit.lang.types import (
-    Array,
-    Bytes,
-    DeviceFunction,
-    Floats,
-    LocalArray,
-    Longs,
-    Pointer,
-    SharedArray,
-    Stream,
-    Words,
-    f32,
-    i32,
-    i64,
-    u8,
-    u32,
-)
+from perfkit.lang.types import *

@@ -11,9 +11,15 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from perfkit import driver
-from perfkit.driver import SIMULATED, Work
-from perfkit.driver.launches import Function, LaunchConfig, bind_launches, load_function
-from perfkit.driver.tensor_maps import TensorMap
+from perfkit.driver import (
+    SIMULATED,
+    Function,
+    LaunchConfig,
+    TensorMap,
+    Work,
+    bind_launches,
+    load_function,
+)
 from perfkit.errors import UnsupportedError
 from perfkit.lang import simulator
 from perfkit.lang.cache import compile_kernels

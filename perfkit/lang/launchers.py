@@ -11,8 +11,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, get_args
 import numpy as np
 
 from perfkit import driver
-from perfkit.driver import SIMULATED, Work, in_sequence
-from perfkit.driver.views import View, view_of
+from perfkit.driver import SIMULATED, View, Work, in_sequence, view_of
 from perfkit.errors import UsageError
 from perfkit.lang.kernel import Kernel, Launch
 

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
-from perfkit.driver.views import View
+from perfkit.driver import View
 from perfkit.lang.types import Parameter
 
 try:

@@ -14,9 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from perfkit.driver import host_bytes
-from perfkit.driver.launches import LaunchConfig
-from perfkit.driver.views import View
+from perfkit.driver import LaunchConfig, View, host_bytes
 from perfkit.lang.numba_internals import cuda
 from perfkit.lang.types import Parameter
 

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from perfkit.driver.tensor_maps import TensorMap
-from perfkit.driver.views import View
+from perfkit.driver import TensorMap, View
 
 # Kernels cast with these. They are untyped, because Numba's rules of promotion are not Python's.
 f32: Any = np.float32

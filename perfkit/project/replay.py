@@ -8,7 +8,7 @@ from perfkit.project.staleness import Finding
 from perfkit.runs.data import RunData
 from perfkit.runs.entries import Entry
 from perfkit.runs.records import Record, SkipRecord, SweepRecord, VariantRecord
-from perfkit.spec.terms import GPU_MODES, shape_text
+from perfkit.spec import GPU_MODES, shape_text
 
 MISSING = "not in the recording"
 

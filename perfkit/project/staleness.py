@@ -19,9 +19,7 @@ from perfkit.harness.method import METHOD_VERSION
 from perfkit.runs.data import RunData
 from perfkit.runs.entries import Entry
 from perfkit.runs.records import VariantRecord
-from perfkit.spec.problem import Problem
-from perfkit.spec.shapes import with_defaults
-from perfkit.spec.variant import Variant
+from perfkit.spec import Problem, Variant, with_defaults
 
 State = Literal["current", "stale", "unknown"]
 EARLIER_RELEASE = "an earlier release of perfkit recorded it, with fingerprints of another kind"

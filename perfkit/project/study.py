@@ -13,10 +13,8 @@ from perfkit.project import recordings
 from perfkit.project.backends import Measuring, Replaying
 from perfkit.project.configuration import RunConfiguration
 from perfkit.report.run import Run, load
+from perfkit.spec import DeviceKind, Mode, Problem, Variants
 from perfkit.spec.options import ROUNDS, WARMUP_S, Options
-from perfkit.spec.problem import Problem
-from perfkit.spec.terms import DeviceKind, Mode
-from perfkit.spec.variant import Variants
 
 QUICK = {"rounds": 8, "warmup": 0.0}
 SWEEP_OPTIONS = ("modes", "warmup", "rounds", "seed", "isolate", "timeout", "progress")

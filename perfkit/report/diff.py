@@ -12,7 +12,7 @@ from perfkit.report.figures import COLOURS, GREY, Figure, literal
 from perfkit.report.markup import NOTHING, Block, bullets, heading, number, say, table
 from perfkit.runs import diff
 from perfkit.runs.diff import COLUMNS, KINDS, Pair
-from perfkit.spec.terms import GPU_MODES
+from perfkit.spec import GPU_MODES
 
 TITLES = {"regressed": "Regressions", "improved": "Improvements"}
 MOST_PLOTTED = 20

@@ -12,7 +12,7 @@ from perfkit.report.figures import GREY, INK, NO_ROWS, Figure, literal
 from perfkit.report.markup import number
 from perfkit.runs.data import RunData
 from perfkit.runs.frame import KEY
-from perfkit.spec.terms import MODES, Mode
+from perfkit.spec import MODES, Mode
 
 PROBLEM_MARKERS = "osD^vPX*<>"
 ROOF_TITLES = {"dram_read": "DRAM read", "dram_copy": "DRAM copy", "l2": "L2", "fp32": "FP32"}

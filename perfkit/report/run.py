@@ -8,7 +8,7 @@ from perfkit.report.plots import Plots
 from perfkit.runs import reader
 from perfkit.runs.data import Names, RunData
 from perfkit.runs.versus import Versus
-from perfkit.spec.terms import Mode
+from perfkit.spec import Mode
 
 
 class DisplayedVersus(Versus):

@@ -10,7 +10,7 @@ from perfkit.report.markup import NOTHING, Block, bullets, fold, number, say, ta
 from perfkit.report.plots import Plots
 from perfkit.runs.data import RunData
 from perfkit.runs.versus import Versus
-from perfkit.spec.terms import GPU_MODES
+from perfkit.spec import GPU_MODES
 
 Row = Mapping[str, Any]
 LAUNCH_FACTS = ("blocks", "threads", "registers", "local_bytes")

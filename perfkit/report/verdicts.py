@@ -8,7 +8,7 @@ from perfkit import stats
 from perfkit.report.markup import number
 from perfkit.runs.data import RunData
 from perfkit.runs.records import EMULATION
-from perfkit.spec.terms import HEADLINE_MODES
+from perfkit.spec import HEADLINE_MODES
 
 ROOFS = {"dram_read": "DRAM", "dram_copy": "DRAM", "l2": "cache", "fp32": "FP32"}
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perfkit.spec.terms import CLOCKS, MODES
+from perfkit.spec import CLOCKS, MODES
 
 # Times, counts and rates lie within these, so that no product or ratio of two can overflow.
 SMALLEST = 1e-30

@@ -26,7 +26,7 @@ from perfkit.runs.records import (
 )
 from perfkit.runs.schema import kind_of
 from perfkit.runs.versus import Versus, versus
-from perfkit.spec.terms import MODES, Mode, Role, shape_text
+from perfkit.spec import MODES, Mode, Role, shape_text
 
 Names = str | Iterable[str]
 R = TypeVar("R", bound=Record)

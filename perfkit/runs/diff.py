@@ -8,7 +8,7 @@ from perfkit.fingerprint import is_comparable
 from perfkit.runs.data import RunData
 from perfkit.runs.entries import Entry
 from perfkit.runs.frame import KEY
-from perfkit.spec.terms import HOST_MODES
+from perfkit.spec import HOST_MODES
 from perfkit.stats import FEWEST_BLOCKS
 
 # Unchanged code has been seen to move this far between runs. docs/method.md has the measurements.

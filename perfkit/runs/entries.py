@@ -13,7 +13,7 @@ from perfkit.runs.records import (
     SweepRecord,
     TimingRecord,
 )
-from perfkit.spec.terms import (
+from perfkit.spec import (
     CLOCKS,
     HEADLINE_MODES,
     MODES,

@@ -10,7 +10,7 @@ import pandas as pd
 from perfkit import stats
 from perfkit.runs.entries import Entry
 from perfkit.runs.records import RoofRecord
-from perfkit.spec.terms import HOST_MODES, Mode, Unit
+from perfkit.spec import HOST_MODES, Mode, Unit
 
 KEY = ["problem", "shape", "variant", "mode"]
 TEXTS = ["role", "status", "reason", "verdict", "baseline", "clock", "roof", "tolerance"]

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 import numpy as np
 
 from perfkit.runs import checks
-from perfkit.spec.terms import Clock, DeviceKind, LaunchedKernel, Mode, Role, Shape, Unit
+from perfkit.spec import Clock, DeviceKind, LaunchedKernel, Mode, Role, Shape, Unit
 
 FORMAT = 1
 

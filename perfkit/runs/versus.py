@@ -9,7 +9,7 @@ import pandas as pd
 
 from perfkit import stats
 from perfkit.runs.entries import Entry
-from perfkit.spec.terms import HEADLINE_MODES, Mode
+from perfkit.spec import HEADLINE_MODES, Mode
 
 COLUMNS = [
     *("problem", "shape", "mode", "variant", "other", "median_us", "other_us"),

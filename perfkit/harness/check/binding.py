@@ -10,8 +10,7 @@ from perfkit.driver import Work
 from perfkit.errors import require
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.staging import Buffers, DeviceInputs, Operand, OperandKind
-from perfkit.spec import calls
-from perfkit.spec.variant import Scratch, Variant
+from perfkit.spec import Scratch, Variant, calls
 
 
 def argument_names(case: Case, variant: Variant, prepared: Mapping[str, object]) -> list[str]:

@@ -13,12 +13,7 @@ from perfkit.harness.check.inputs import checked_values, draw_inputs
 from perfkit.harness.check.layout import Layout
 from perfkit.harness.check.outputs import output_layouts
 from perfkit.harness.check.reference import Reference
-from perfkit.spec import calls
-from perfkit.spec.problem import Problem
-from perfkit.spec.shapes import with_defaults
-from perfkit.spec.terms import Shape, shape_text
-from perfkit.spec.tolerance import Tolerance
-from perfkit.spec.variant import Variant
+from perfkit.spec import Problem, Shape, Tolerance, Variant, calls, shape_text, with_defaults
 
 
 class Case:

@@ -8,12 +8,12 @@ from contextlib import closing
 from typing import NamedTuple
 
 from perfkit.device.base import GpuClocks
-from perfkit.driver.graphs import CaptureError, UnjoinedError
+from perfkit.driver import CaptureError, UnjoinedError
 from perfkit.harness.check.binding import Binding, SingleLaunch
 from perfkit.harness.check.judge import Fault
 from perfkit.harness.check.staging import LOADED, Buffers
 from perfkit.harness.check.verifier import Verifier
-from perfkit.spec.terms import Clock, LaunchedKernel
+from perfkit.spec import Clock, LaunchedKernel
 
 ELSEWHERE = "it leaves work running on another stream, or skips work while it is captured"
 REMEDY = "Launch on the stream that it is given, or fork from that stream and join it again"

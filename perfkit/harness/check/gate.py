@@ -12,8 +12,7 @@ from perfkit.harness.check.judge import Fault, differing
 from perfkit.harness.check.staging import LOADED, Buffers, DeviceInputs
 from perfkit.harness.check.verifier import Verifier
 from perfkit.runs.records import GateMetrics
-from perfkit.spec.terms import Clock
-from perfkit.spec.variant import Variant
+from perfkit.spec import Clock, Variant
 
 Outputs = Mapping[str, np.ndarray]
 # A variant must be far slower on this many new draws in a row before it counts as remembering.

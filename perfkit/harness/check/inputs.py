@@ -9,9 +9,7 @@ import numpy as np
 
 from perfkit import dtypes
 from perfkit.errors import UsageError, describe, require
-from perfkit.spec.problem import Problem
-from perfkit.spec.terms import Shape, shape_text
-from perfkit.spec.variant import Scratch
+from perfkit.spec import Problem, Scratch, Shape, shape_text
 
 RESERVED = ("stream", "streams")
 # Each of the generator's common methods takes its size at this position.

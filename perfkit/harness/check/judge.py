@@ -10,8 +10,7 @@ from perfkit.errors import describe
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.layout import index_text, sentinel
 from perfkit.runs.records import GateMetrics
-from perfkit.spec import calls
-from perfkit.spec.tolerance import Tolerance
+from perfkit.spec import Tolerance, calls
 from perfkit.threads import map_slices
 
 Outputs = Mapping[str, np.ndarray]

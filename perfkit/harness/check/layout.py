@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from perfkit.driver.views import View, dense_strides
+from perfkit.driver import View, dense_strides
 from perfkit.dtypes import FLOATS, bits, is_float
 
 GUARD = 4096

@@ -10,9 +10,7 @@ from perfkit import dtypes
 from perfkit.dtypes import is_float
 from perfkit.errors import UsageError, require, unknown
 from perfkit.harness.check.layout import Layout
-from perfkit.spec import calls
-from perfkit.spec.problem import Output, Problem
-from perfkit.spec.terms import Shape
+from perfkit.spec import Output, Problem, Shape, calls
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -10,9 +10,7 @@ from perfkit.dtypes import is_float
 from perfkit.errors import UsageError, require
 from perfkit.harness.check import conditioning, default_tolerance
 from perfkit.harness.check.inputs import checked_values
-from perfkit.spec import calls
-from perfkit.spec.problem import Problem
-from perfkit.spec.terms import Shape
+from perfkit.spec import Problem, Shape, calls
 from perfkit.spec.tolerance import Tolerance, sizes
 
 

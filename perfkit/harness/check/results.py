@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from perfkit.driver.views import View, view_of
+from perfkit.driver import View, view_of
 from perfkit.dtypes import is_float
 from perfkit.errors import UsageError
 from perfkit.harness.check.judge import Fault

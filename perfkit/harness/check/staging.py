@@ -8,11 +8,10 @@ from typing import Any, Literal
 import numpy as np
 
 from perfkit.device.base import Device, Job
-from perfkit.driver import Memory
-from perfkit.driver.views import View
+from perfkit.driver import Memory, View
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.layout import INPUT_GUARD, OUTPUT_GUARD, Layout, sentinel
-from perfkit.spec.variant import Scratch, Variant
+from perfkit.spec import Scratch, Variant
 
 OperandKind = Literal["input", "output", "inplace", "scratch"]
 WRITTEN: tuple[OperandKind, ...] = ("output", "inplace")

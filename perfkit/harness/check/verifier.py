@@ -6,15 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from perfkit.device.base import Job
-from perfkit.driver import Memory, host_bytes
-from perfkit.driver.views import View
+from perfkit.driver import Memory, View, host_bytes
 from perfkit.harness.check.binding import Binding
 from perfkit.harness.check.judge import Fault, differing, judge
 from perfkit.harness.check.layout import OUTPUT_GUARD
 from perfkit.harness.check.results import result_views
 from perfkit.harness.check.staging import WRITTEN, Buffers, Operand, OperandKind
 from perfkit.runs.records import GateMetrics
-from perfkit.spec.tolerance import as_tolerance
+from perfkit.spec import as_tolerance
 
 
 class Checks(NamedTuple):

@@ -20,8 +20,7 @@ from perfkit.harness.check.judge import Fault
 from perfkit.harness.check.staging import LOADED, Buffers
 from perfkit.harness.timing.sampler import Sampler, Series, WaitsOnHost
 from perfkit.runs.records import ConditionsRecord, SeriesRecord
-from perfkit.spec.options import Options
-from perfkit.spec.terms import HOST_MODES, MODES, Conditions, Mode
+from perfkit.spec import HOST_MODES, MODES, Conditions, Mode, Options
 
 BLOCKS = 8
 LAUNCHES = 64

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from perfkit.device.base import GpuClocks
-from perfkit.driver.graphs import Graph
+from perfkit.driver import Graph
 from perfkit.harness.check.clock_choice import queueing_timeout_s
 from perfkit.harness.check.gate import CheckedVariant
 from perfkit.harness.check.judge import Fault
 from perfkit.harness.check.staging import WRITTEN, Buffers
 from perfkit.harness.check.verifier import Checks
-from perfkit.spec.terms import Clock, Mode
+from perfkit.spec import Clock, Mode
 
 # A launch that is slower than this gains nothing from an untimed one ahead of it.
 LEAD_IN_US = 10_000

@@ -5,8 +5,7 @@ A box is the tile that one copy moves. Its address in shared memory must be a mu
 
 import numpy as np
 
-from perfkit.driver import host_bytes
-from perfkit.driver.tensor_maps import TensorMap
+from perfkit.driver import TensorMap, host_bytes
 from perfkit.lang import simulator
 from perfkit.lang.primitives import instruction
 from perfkit.lang.ptx.barriers import emulate_arrival

@@ -2,15 +2,16 @@
 
 import functools
 import statistics
+from pathlib import Path
 
 import pandas as pd
-from toys import ROOT
 
 import perfkit as pk
 from perfkit.kernels.quant_gemv import load_model
 from perfkit.peers import llama_cpp
 from perfkit.runs.records import ObservationRecord
 
+ROOT = Path(__file__).parents[1]
 mean = statistics.geometric_mean
 
 
@@ -76,8 +77,8 @@ def nn_kernels(card):
     )
     gains = gemm.versus("tuned", ["triton", "int_mm_only"]).frame["speedup"]
     us, shares = (gemm.pivot(column) for column in ("median_us", "roof_share"))
-    yield "the GEMM over the better peer, at 512; 4096", each("{:.2f}×", gains[0], gains[2])
-    yield "the same at 2048", f"{gains[1]:.2f}×"
+    for size, gain in zip((512, 2048, 4096), gains, strict=True):
+        yield f"the GEMM over the better peer, at {size}", f"{gain:.2f}×"
     yield (
         "at 2048: Triton; ours; ours writing no results",
         each("{:.1f} µs", *us.iloc[1][["triton", "tuned", "no_results"]]),
@@ -143,7 +144,7 @@ def quant_gemv(card):
         "its time over `read_floor`'s, m = 4",
         f"{mean(us['tuned'][fourth] / us['read_floor'][fourth]):.2f}",
     )
-    yield "over llama.cpp, 20 cases", f"{mean(gains):.2f}×"
+    yield "over llama.cpp, 29 cases", f"{mean(gains):.2f}×"
     yield "over llama.cpp, worst case", f"{min(gains):.2f}×"
     yield (
         "m = 4 over m = 1",
@@ -214,10 +215,8 @@ def moe(card):
         "the fused combine over `separate`; worst case",
         each("{:.2f}×", fusing.geomean, fusing.worst["speedup"]),
     )
-    yield (
-        "the tuned layer over the better peer; worst case",
-        each("{:.2f}×", ahead.geomean, ahead.worst["speedup"]),
-    )
+    yield "the tuned layer over the better peer", f"{ahead.geomean:.2f}×"
+    yield "the tuned layer, worst case", f"{ahead.worst['speedup']:.2f}×"
     yield (
         "what counting; fusing gain in that layer",
         each(
@@ -244,7 +243,7 @@ def all_reduce(card):
 
 
 @functools.cache
-def figures(card):
+def metrics(card):
     """By label, of the studies that this card has recorded."""
     studies = [device, nn_kernels, harness_check, quant_gemv, decode_step, gguf_model]
     studies += [walk_on_spheres, moe, all_reduce]
