@@ -1,5 +1,6 @@
-"""One operation a file: its reference and cost, then its kernels from simple to fast.
+"""The built-in operations. Each has its reference and cost, then its kernels from simple to fast.
 
-Each rung is a plain function of device arrays: `softmax.tuned(x, out, stream=None)`.
+A variant is a plain function of device arrays: `softmax.tuned(x, out, stream=None)`. One whose name
+ends in `_pdl` uses programmatic dependent launch (PDL): it starts while the previous launch ends.
 `parts/` holds what the operations share.
 """

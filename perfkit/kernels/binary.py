@@ -1,14 +1,29 @@
-"""out = a + b, a - b, a * b or a / b. `b` is broadcast to `a`'s shape, and `out` may be `a`."""
+"""out = a + b, a - b, a * b or a / b. `b` is broadcast to `a`'s shape, and `out` may be `a`.
+
+tuned      Contiguous dimensions are merged, and a thread moves 16 bytes if the strides allow.
+tuned_pdl  The tuned kernel starts while the previous launch ends.
+"""
 
 import operator
-from typing import Any
 
 import numpy as np
 
 from perfkit.driver.views import View, placeholder
 from perfkit.kernels.parts import operands, strided
 from perfkit.kernels.parts.variants import planned_variants
-from perfkit.lang import Floats, Kernel, Launch, ceil_div, cuda, f32, launcher, ptx, specialized
+from perfkit.lang import (
+    Array,
+    Floats,
+    Kernel,
+    Launch,
+    Stream,
+    ceil_div,
+    cuda,
+    f32,
+    launcher,
+    ptx,
+    specialized,
+)
 from perfkit.lang.vectors import vector_access
 from perfkit.spec.problem import Problem
 from perfkit.spec.tolerance import Tolerance
@@ -36,8 +51,14 @@ problem = Problem(
 
 @specialized
 def combine(op: str, rank: int, width: int, pdl: bool) -> Kernel:
-    """A thread owns one chunk. `n` are the sizes, and `a0` to `c3` the three tensors' strides."""
-    apply, locate, (load, store) = OPS[op], strided.locator(rank), vector_access(width)
+    """Each thread takes one vector.
+
+    `n0` to `n3` are the sizes, from the last dimension to the first. `a0` to `a3` are the strides
+    of `a`, `b0` to `b3` those of `b`, and `c0` to `c3` those of `out`.
+    """
+    apply = OPS[op]
+    locate = strided.locator(rank)
+    load, store = vector_access(width)
 
     # fmt: off
     def kernel(
@@ -47,9 +68,12 @@ def combine(op: str, rank: int, width: int, pdl: bool) -> Kernel:
         b0: int, b1: int, b2: int, b3: int,
         c0: int, c1: int, c2: int, c3: int,
     ) -> None:
-        values, others = cuda.local.array(width, f32), cuda.local.array(width, f32)
-        index, sizes = (ptx.block() * THREADS + ptx.thread()) * width, (n0, n1, n2, n3)
-        in_a, in_b = locate(index, sizes, (a0, a1, a2, a3)), locate(index, sizes, (b0, b1, b2, b3))
+        values = cuda.local.array(width, f32)
+        others = cuda.local.array(width, f32)
+        index = (ptx.block() * THREADS + ptx.thread()) * width
+        sizes = n0, n1, n2, n3
+        in_a = locate(index, sizes, (a0, a1, a2, a3))
+        in_b = locate(index, sizes, (b0, b1, b2, b3))
         if pdl:
             ptx.griddepcontrol_launch_dependents()
             if index < count:
@@ -73,24 +97,25 @@ def plan(a: View, b: View, out: View, op: str, pdl: bool) -> Launch:
     views = a, strided.broadcast("b", b, a.shape), out
     strided.check_output(out, a=a, b=views[1])
     axes = strided.axes(views)
-    width, layout = strided.width(views, axes), strided.arguments(axes, strided.RANK, 3)
+    width = strided.width(views, axes)
+    layout = strided.arguments(axes, strided.RANK, tensors=len(views))
     kernel = combine(op, len(axes), width, pdl)
     return kernel.over(ceil_div(a.size, THREADS * width), a, b, out, a.size, *layout)
 
 
 @launcher
-def tuned(a: View, b: View, out: View, op: str) -> Launch:
-    """Merges the dimensions that run on, and moves 16 bytes at once where the strides allow."""
+def tuned(a: Array, b: Array, out: Array, op: str, stream: Stream = None) -> Launch:
+    """Merges contiguous dimensions, and moves 16 bytes at once where the strides allow."""
     return plan(a, b, out, op, pdl=False)
 
 
 @launcher
-def tuned_pdl(a: View, b: View, out: View, op: str) -> Launch:
+def tuned_pdl(a: Array, b: Array, out: Array, op: str, stream: Stream = None) -> Launch:
     """The tuned kernel, started while the launch before it ends."""
     return plan(a, b, out, op, pdl=True)
 
 
-def example_arguments(op: str, n: int, rows: int = 1) -> dict[str, Any]:
+def example_arguments(op: str, n: int, rows: int = 1) -> dict[str, object]:
     return {"a": placeholder(rows, n), "b": placeholder(n), "out": placeholder(rows, n), "op": op}
 
 

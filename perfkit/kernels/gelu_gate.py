@@ -1,4 +1,13 @@
-"""gelu(gate) * up, in the tanh form: gelu(x) = x / 2 * (1 + tanh(A * x + B * x³))."""
+"""out = gelu(gate) * up, in the tanh form: gelu(x) = x / 2 * (1 + tanh(A * x + B * x³)).
+
+per_element  One thread takes each element, with the math library's precise tanh.
+wide_loads   Each thread moves 16 bytes at once.
+tuned        The hardware's exp2 and reciprocal replace tanh, and the block size follows n.
+tuned_pdl    The tuned kernel starts while the previous launch ends.
+moves_only   This probe moves the same bytes, and computes nothing.
+
+The kernel is in `parts/elementwise.py`.
+"""
 
 import math
 
@@ -7,7 +16,7 @@ import numpy as np
 from perfkit.kernels.parts import elementwise, traffic
 from perfkit.kernels.parts.elementwise import Tile
 from perfkit.kernels.parts.variants import planned_variants
-from perfkit.lang import Kernel, device_function, f32, ptx, specialized
+from perfkit.lang import Kernel, device_function, f32, partial_launcher, ptx, specialized
 from perfkit.spec.problem import Problem
 
 A = math.sqrt(2 / math.pi)
@@ -30,15 +39,25 @@ def precise_gelu(x: float) -> float:
 
 @device_function
 def fast_gelu(x: float) -> float:
-    """(1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)). The hardware's tanh has only half the digits."""
+    """Computes (1 + tanh(u)) / 2 as 1 / (1 + exp(-2u)).
+
+    The hardware has a tanh too, but that gives only half of a float32's digits.
+    """
     power = x * (f32(-2 * LOG2_E * A) + f32(-2 * LOG2_E * B) * x * x)
     return x * ptx.reciprocal(f32(1) + ptx.exp2(power))
 
 
 @specialized
-def gelu_gate(fast: bool, pdl: bool, tile: Tile) -> Kernel:
+def gelu_gate(tile: Tile, fast: bool, pdl: bool) -> Kernel:
     return elementwise.gate_kernel(fast_gelu if fast else precise_gelu, tile, pdl)
 
 
-per_element, wide_loads, tuned, tuned_pdl = rungs = elementwise.rungs(gelu_gate)
-variants = [*planned_variants(elementwise.example_arguments, *rungs), traffic.pairs]
+per_element = partial_launcher(elementwise.per_element, gelu_gate)
+wide_loads = partial_launcher(elementwise.wide_loads, gelu_gate)
+tuned = partial_launcher(elementwise.tuned, gelu_gate)
+tuned_pdl = partial_launcher(elementwise.tuned_pdl, gelu_gate)
+
+variants = [
+    *planned_variants(elementwise.example_arguments, per_element, wide_loads, tuned, tuned_pdl),
+    traffic.pairs,
+]

@@ -1,7 +1,12 @@
-"""out = op(gate) * up, for silu, gelu or relu: the gates' kernel, chosen by name."""
+"""Gated linear units: out = op(gate) * up, where `op` is silu, gelu or relu.
+
+tuned      One launch does both the activation and the product, 16 bytes at a time.
+tuned_pdl  The tuned kernel starts while the previous launch ends.
+
+The kernel is in `parts/elementwise.py`.
+"""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -9,7 +14,7 @@ from perfkit.driver.views import View
 from perfkit.kernels import unary
 from perfkit.kernels.parts import elementwise, operands
 from perfkit.kernels.parts.variants import planned_variants
-from perfkit.lang import Kernel, Launch, launcher, specialized
+from perfkit.lang import Array, Kernel, Launch, Stream, launcher, specialized
 from perfkit.spec.problem import Problem
 
 OPS = ("silu", "gelu", "relu")
@@ -33,8 +38,8 @@ problem = Problem("glu", inputs, reference, flops=flops)
 
 @specialized
 def gated(op: str, pdl: bool, tile: elementwise.Tile) -> Kernel:
-    made = elementwise.gate_kernel(unary.FUNCTIONS[op], tile, pdl)
-    return Kernel(made.fn, made.threads, min_arch=80, pdl=pdl)
+    kernel = elementwise.gate_kernel(unary.FUNCTIONS[op], tile, pdl)
+    return Kernel(kernel.fn, kernel.threads, min_arch=80, pdl=pdl)
 
 
 def plan(gate: View, up: View, out: View, op: str, pdl: bool) -> list[Launch]:
@@ -44,18 +49,18 @@ def plan(gate: View, up: View, out: View, op: str, pdl: bool) -> list[Launch]:
 
 
 @launcher
-def tuned(gate: View, up: View, out: View, op: str) -> list[Launch]:
-    """The activation and the product in one launch, 16 bytes at once."""
+def tuned(gate: Array, up: Array, out: Array, op: str, stream: Stream = None) -> list[Launch]:
+    """Does the activation and the product in one launch, 16 bytes at a time."""
     return plan(gate, up, out, op, pdl=False)
 
 
 @launcher
-def tuned_pdl(gate: View, up: View, out: View, op: str) -> list[Launch]:
+def tuned_pdl(gate: Array, up: Array, out: Array, op: str, stream: Stream = None) -> list[Launch]:
     """The tuned kernel, started while the launch before it ends."""
     return plan(gate, up, out, op, pdl=True)
 
 
-def example_arguments(op: str, n: int) -> dict[str, Any]:
+def example_arguments(op: str, n: int) -> dict[str, object]:
     return {**elementwise.example_arguments(n), "op": op}
 
 

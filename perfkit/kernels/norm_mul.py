@@ -1,4 +1,10 @@
-"""An RMS norm and then a multiply by a weight: `rms_norm`, in two launches or in one."""
+"""An RMS norm and then a multiply by a weight. It is `rms_norm`, to show what fusion saves.
+
+separate      `norm` and `binary` run as two launches.
+separate_pdl  Each of the two starts while the previous launch ends.
+fused         The tuned kernel of `rms_norm` does both in one launch.
+fused_pdl     That kernel starts while the previous launch ends.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +15,7 @@ from perfkit.driver.views import View
 from perfkit.kernels import binary, norm, rms_norm
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.kernels.rms_norm import EPS
-from perfkit.lang import Launch, launcher
+from perfkit.lang import Array, Launch, Stream, launcher
 
 
 def inputs(rng: np.random.Generator, n: int, rows: int = 1) -> dict[str, Any]:
@@ -22,31 +28,40 @@ problem = replace(
 
 
 def pair(x: View, weight: View, out: View, eps: float, fuses: bool, pdl: bool) -> list[Launch]:
+    """Plans the norm and the multiply: as one launch if it `fuses` them, and otherwise as two."""
     if fuses:
         return [rms_norm.fitted(x, weight, out, eps, pdl)]
     return [norm.plan(x, out, "rms", eps, pdl), binary.plan(out, weight, out, "mul", pdl)]
 
 
 @launcher
-def separate(x: View, weight: View, out: View, eps: float = EPS) -> list[Launch]:
+def separate(
+    x: Array, weight: Array, out: Array, eps: float = EPS, stream: Stream = None
+) -> list[Launch]:
     """The tuned norm, and then the tuned multiply in place: two launches."""
     return pair(x, weight, out, eps, fuses=False, pdl=False)
 
 
 @launcher
-def separate_pdl(x: View, weight: View, out: View, eps: float = EPS) -> list[Launch]:
+def separate_pdl(
+    x: Array, weight: Array, out: Array, eps: float = EPS, stream: Stream = None
+) -> list[Launch]:
     """The same two launches, each started while the one before it ends."""
     return pair(x, weight, out, eps, fuses=False, pdl=True)
 
 
 @launcher
-def fused(x: View, weight: View, out: View, eps: float = EPS) -> list[Launch]:
+def fused(
+    x: Array, weight: Array, out: Array, eps: float = EPS, stream: Stream = None
+) -> list[Launch]:
     """One launch, which saves the second's start and its wait for memory."""
     return pair(x, weight, out, eps, fuses=True, pdl=False)
 
 
 @launcher
-def fused_pdl(x: View, weight: View, out: View, eps: float = EPS) -> list[Launch]:
+def fused_pdl(
+    x: Array, weight: Array, out: Array, eps: float = EPS, stream: Stream = None
+) -> list[Launch]:
     """The fused kernel, started while the launch before it ends."""
     return pair(x, weight, out, eps, fuses=True, pdl=True)
 

@@ -1,6 +1,10 @@
-"""Activations to int8, in blocks of 32: the input of the quantised matrix-vector products.
+"""Quantises activations to int8 in blocks of 32, for the quantised matrix-vector products.
 
-A block has a scale of max|x| / 127, codes rounded to nearest, and the sum of scale x codes.
+Each block gets the scale max|x| / 127, codes that are x / scale rounded to nearest, and the sum of
+scale * code. A block here is 32 values, not a block of threads.
+
+warp_per_block  A warp takes each block, and a lane takes each value.
+wide_loads      A lane takes four values, so eight lanes share a block and shuffle less.
 """
 
 import numpy as np
@@ -10,10 +14,12 @@ from perfkit.errors import UsageError
 from perfkit.kernels.parts import operands
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import (
+    Array,
     Bytes,
     Floats,
     Kernel,
     Launch,
+    Stream,
     ceil_div,
     cuda,
     f32,
@@ -37,7 +43,7 @@ def require_whole_blocks(k: int, block: int = BLOCK, of: str = "") -> None:
 
 
 def inputs(rng: np.random.Generator, k: int, m: int = 1) -> dict[str, np.ndarray]:
-    """One block in eight is all zeros."""
+    """One block in eight is all zeros, to test a scale of 0."""
     require_whole_blocks(k)
     x = rng.standard_normal((m, k // BLOCK, BLOCK), dtype=np.float32)
     x[:, 3::8] = 0
@@ -45,26 +51,27 @@ def inputs(rng: np.random.Generator, k: int, m: int = 1) -> dict[str, np.ndarray
 
 
 def reference(x: np.ndarray) -> dict[str, np.ndarray]:
-    parts = x.reshape(len(x), -1, BLOCK)
-    scales = np.abs(parts).max(axis=2) / 127
-    codes = np.rint(parts / np.where(scales > 0, scales, 1)[..., None])
+    blocks = x.reshape(len(x), -1, BLOCK)
+    scales = np.abs(blocks).max(axis=2) / 127
+    codes = np.rint(blocks / np.where(scales > 0, scales, 1)[..., None])
     sums = scales * codes.sum(axis=2)
     return {"codes": codes.astype(np.int8).reshape(x.shape), "scales": scales, "sums": sums}
 
 
 def check(x: np.ndarray, codes: np.ndarray, scales: np.ndarray, sums: np.ndarray) -> str | None:
-    """A value that lies within rounding of a tie may go either way, and its sum goes with it."""
-    parts, given = (
-        x.reshape(*scales.shape, BLOCK).astype(float),
-        codes.reshape(*scales.shape, BLOCK),
-    )
-    true = np.abs(parts).max(axis=2) / 127
-    total = true * given.sum(axis=2)
-    exact = parts / np.where(true > 0, true, 1)[..., None]
+    """A value within rounding error of a tie may round either way.
+
+    So this checks each sum against the codes that were given, and not against the reference's.
+    """
+    blocks = x.reshape(*scales.shape, BLOCK).astype(float)
+    given = codes.reshape(*scales.shape, BLOCK)
+    true_scales = np.abs(blocks).max(axis=2) / 127
+    true_sums = true_scales * given.sum(axis=2)
+    unrounded = blocks / np.where(true_scales > 0, true_scales, 1)[..., None]
     right = {
-        "scale": np.abs(scales - true) <= 2 * EPS * true,
-        "code": (np.abs(given - exact) <= 0.5 + 4 * EPS * np.abs(exact)).all(axis=2),
-        "sum": np.abs(sums - total) <= 4 * EPS * np.abs(total),
+        "scale": np.abs(scales - true_scales) <= 2 * EPS * true_scales,
+        "code": (np.abs(given - unrounded) <= 0.5 + 4 * EPS * np.abs(unrounded)).all(axis=2),
+        "sum": np.abs(sums - true_sums) <= 4 * EPS * np.abs(true_sums),
     }
     for part, fine in right.items():
         if not fine.all():
@@ -80,22 +87,22 @@ def quantize(width: int) -> Kernel:
     """A thread owns `width` values, and 32 / width neighbouring lanes share a block."""
     lanes = BLOCK // width
     load, _ = vector_access(width)
-    block_max, block_sum = (
-        reductions.warp_reduce("max", lanes),
-        reductions.warp_reduce("sum", lanes),
-    )
+    block_max = reductions.warp_reduce("max", lanes)
+    block_sum = reductions.warp_reduce("sum", lanes)
 
     def kernel(x: Floats, codes: Bytes, scales: Floats, sums: Floats, n: int) -> None:
         values = cuda.local.array(width, f32)
         first = (ptx.block() * THREADS + ptx.thread()) * width
         load(values, 0, x, first, first < n, 0)
-        top, total = f32(0), f32(0)
+        largest = f32(0)
+        total = f32(0)
         for i in range(width):
-            top = ptx.maximum(top, abs(values[i]))
-        scale = block_max(top) / f32(127)
+            largest = ptx.maximum(largest, abs(values[i]))
+        scale = block_max(largest) / f32(127)
         for i in range(width):
             code = ptx.cvt_rni_s32(values[i] / scale if scale > 0 else f32(0))
-            code = i32(max(min(code, 127), -127))  # A subnormal scale has too few digits.
+            # A subnormal scale has so few digits that the quotient can pass 127.
+            code = i32(max(min(code, 127), -127))
             total += f32(code)
             if first < n:
                 codes[first + i] = code
@@ -107,7 +114,7 @@ def quantize(width: int) -> Kernel:
 
 
 def checked_activations(codes: View, scales: View, sums: View) -> tuple[int, int]:
-    """Their m and k."""
+    """Checks the three arrays of quantised activations, and returns their m and k."""
     if len(codes.shape) != 2 or codes.dtype != np.int8 or not codes.dense:
         raise UsageError("codes must be a contiguous int8 array of the shape (m, k).")
     m, k = codes.shape
@@ -116,24 +123,27 @@ def checked_activations(codes: View, scales: View, sums: View) -> tuple[int, int
     return m, k
 
 
-def plan(width: int, x: View, codes: View, scales: View, sums: View) -> Launch:
+def plan(x: View, codes: View, scales: View, sums: View, width: int) -> Launch:
     operands.dense(checked_activations(codes, scales, sums), x=x)
     return quantize(width).over(ceil_div(x.size, THREADS * width), x, codes, scales, sums, x.size)
 
 
 @launcher
-def warp_per_block(x: View, codes: View, scales: View, sums: View) -> Launch:
-    """A warp for each block of 32, and a lane for each value."""
-    return plan(1, x, codes, scales, sums)
+def warp_per_block(
+    x: Array, codes: Array, scales: Array, sums: Array, stream: Stream = None
+) -> Launch:
+    """A warp takes each block of 32, and a lane takes each value."""
+    return plan(x, codes, scales, sums, width=1)
 
 
 @launcher
-def wide_loads(x: View, codes: View, scales: View, sums: View) -> Launch:
+def wide_loads(x: Array, codes: Array, scales: Array, sums: Array, stream: Stream = None) -> Launch:
     """A lane takes four values, so a block's sum needs three shuffles instead of five."""
-    return plan(operands.width(x), x, codes, scales, sums)
+    return plan(x, codes, scales, sums, width=operands.width(x))
 
 
 def blank_activations(k: int, m: int) -> dict[str, View]:
+    """Placeholders for the three arrays of quantised activations."""
     scales = placeholder(m, k // BLOCK)
     return {"codes": placeholder(m, k, dtype=np.int8), "scales": scales, "sums": scales}
 

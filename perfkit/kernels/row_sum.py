@@ -1,10 +1,23 @@
-"""The sum of each row of a matrix."""
+"""The sum of each row of a matrix.
+
+block_per_row  A block of 256 threads loops over each row, with scalar loads.
+wide_loads     Each thread loads 16 bytes at once.
+tuned          The threads per row follow the row's length, and issue all loads before using any.
+tuned_pdl      The tuned kernel starts while the previous launch ends.
+moves_only     This probe reads the same bytes, and computes nothing.
+
+The kernel is in `parts/row_reduce.py`.
+"""
 
 import numpy as np
 
 from perfkit.kernels.parts import row_reduce, traffic
 from perfkit.kernels.parts.variants import planned_variants
+from perfkit.lang import partial_launcher
+from perfkit.lang.reductions import Operation
 from perfkit.spec.problem import Problem
+
+OPERATION: Operation = "sum"
 
 
 def reference(x: np.ndarray) -> np.ndarray:
@@ -18,5 +31,12 @@ problem = Problem(
     flops=lambda rows, cols: rows * cols,
 )
 
-block_per_row, wide_loads, tuned, tuned_pdl = rungs = row_reduce.rungs("sum")
-variants = [*planned_variants(row_reduce.example_arguments, *rungs), traffic.reads]
+block_per_row = partial_launcher(row_reduce.block_per_row, OPERATION)
+wide_loads = partial_launcher(row_reduce.wide_loads, OPERATION)
+tuned = partial_launcher(row_reduce.tuned, OPERATION)
+tuned_pdl = partial_launcher(row_reduce.tuned_pdl, OPERATION)
+
+variants = [
+    *planned_variants(row_reduce.example_arguments, block_per_row, wide_loads, tuned, tuned_pdl),
+    traffic.reads,
+]

@@ -1,14 +1,30 @@
-"""x times a number. One kernel, launched in two ways, shows what a launch costs."""
+"""out = x * factor. One kernel is launched in two ways, to show what a launch costs.
+
+dispatcher  Numba's own kernel[grid, block](...) types and packs the arguments at every launch.
+prebound    The arguments are packed once, so a launch is one call to the driver.
+"""
 
 import warnings
 from typing import Any
 
 import numpy as np
 
-from perfkit.driver.views import View, placeholder, view_of
+from perfkit.driver import Work
+from perfkit.driver.views import placeholder, view_of
 from perfkit.kernels.parts import operands
 from perfkit.kernels.parts.variants import planned_variant
-from perfkit.lang import Floats, Kernel, Launch, ceil_div, cuda, f32, launcher, specialized
+from perfkit.lang import (
+    Array,
+    Floats,
+    Kernel,
+    Launch,
+    Stream,
+    ceil_div,
+    cuda,
+    f32,
+    launcher,
+    specialized,
+)
 from perfkit.lang.vectors import vector_access
 from perfkit.spec.problem import Problem
 from perfkit.spec.tolerance import Tolerance
@@ -30,7 +46,7 @@ problem = Problem("scale", inputs, reference, flops=lambda n: n, tolerance=Toler
 
 @specialized
 def scale(width: int) -> Kernel:
-    """A thread owns one chunk. The thread whose chunk is cut short takes it float by float."""
+    """Each thread takes one vector. If the last one is incomplete, its thread loops over it."""
     load, store = vector_access(width)
 
     def kernel(x: Floats, out: Floats, factor: float, n: int) -> None:
@@ -49,7 +65,7 @@ def scale(width: int) -> Kernel:
 
 
 @launcher
-def prebound(x: View, out: View, factor: float) -> Launch:
+def prebound(x: Array, out: Array, factor: float, stream: Stream = None) -> Launch:
     """The same kernel with its arguments packed once, so a launch is one call to the driver."""
     operands.dense(x.shape, x=x, out=out)
     width = operands.WIDE if (x.address | out.address) % 16 == 0 else 1
@@ -59,31 +75,35 @@ def prebound(x: View, out: View, factor: float) -> Launch:
 _dispatchers: dict[Kernel, Any] = {}
 
 
-def bind_dispatcher(x: Any, out: Any, factor: float, stream: Any = 0) -> Any:
-    """All but Numba's own part of a launch is done here, untimed, so that only that is compared."""
+def bind_dispatcher(x: Array, out: Array, factor: float, stream: Stream = 0) -> Work:
+    """Prepares the launch outside the timing, so that only Numba's own work is measured."""
     (launch,) = prebound.launches(x=x, out=out, factor=factor)
     if launch.kernel not in _dispatchers:
         _dispatchers[launch.kernel] = cuda.jit(launch.kernel.fn)
-    kernel, grid, n = _dispatchers[launch.kernel], launch.grid[0], view_of(x).size
+    kernel = _dispatchers[launch.kernel]
+    grid = launch.grid[0]
+    n = view_of(x).size
     if n == 0:
         return lambda: None
     if len(x.shape) != 1:
         x, out = x.reshape(n), out.reshape(n)
-    with warnings.catch_warnings(action="ignore"):  # A small grid is the point here.
+    # Numba warns when it first configures a small grid, but here a small grid is intended.
+    with warnings.catch_warnings(action="ignore"):
         kernel[grid, THREADS, stream]
-    single = np.float32(factor)
-    return lambda: kernel[grid, THREADS, stream](x, out, single, n)
+    factor_f32 = np.float32(factor)
+    return lambda: kernel[grid, THREADS, stream](x, out, factor_f32, n)
 
 
-def dispatcher(x: Any, out: Any, factor: float, stream: Any = 0) -> None:
+def dispatcher(x: Array, out: Array, factor: float, stream: Stream = 0) -> None:
     """Numba's own launch, kernel[grid, block](...), which types and packs arguments each time."""
     bind_dispatcher(x, out, factor, stream)()
 
 
+# The harness looks for `bind`, and times only the function that it returns.
 vars(dispatcher)["bind"] = bind_dispatcher
 
 
-def example_arguments(n: int) -> dict[str, Any]:
+def example_arguments(n: int) -> dict[str, object]:
     return {"x": placeholder(n), "out": placeholder(n), "factor": 1.0}
 
 

@@ -1,7 +1,11 @@
-"""out = op(x), element by element. gelu is the tanh form."""
+"""out = op(x), element by element, for each `op` in `REFERENCES`. gelu is the tanh form.
+
+tuned      Each thread moves 16 bytes, and small blocks spread a little work over all the SMs.
+tuned_pdl  The tuned kernel starts while the previous launch ends.
+"""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,10 +14,12 @@ from perfkit.kernels import gelu_gate, silu_gate
 from perfkit.kernels.parts import operands
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import (
+    Array,
     DeviceFunction,
     Floats,
     Kernel,
     Launch,
+    Stream,
     ceil_div,
     cuda,
     device_function,
@@ -26,7 +32,7 @@ from perfkit.lang.vectors import vector_access
 from perfkit.spec.problem import Problem
 
 THREADS = 128
-REFERENCES: dict[str, Any] = {
+REFERENCES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "silu": lambda x: silu_gate.reference(x, np.ones(1)),
     "gelu": lambda x: gelu_gate.reference(x, np.ones(1)),
     "relu": lambda x: np.maximum(x, 0),
@@ -36,8 +42,15 @@ REFERENCES: dict[str, Any] = {
     "neg": np.negative,
 }
 # These are the operations for each element, with a transcendental function counting as one.
-FLOPS = {"silu": silu_gate.SILU_FLOPS, "gelu": gelu_gate.GELU_FLOPS, "sigmoid": 4}
-FLOPS |= dict.fromkeys(["relu", "tanh", "exp", "neg"], 1)
+FLOPS = {
+    "silu": silu_gate.SILU_FLOPS,
+    "gelu": gelu_gate.GELU_FLOPS,
+    "relu": 1,
+    "sigmoid": 4,
+    "tanh": 1,
+    "exp": 1,
+    "neg": 1,
+}
 
 
 def inputs(rng: np.random.Generator, op: str, n: int) -> dict[str, np.ndarray]:
@@ -69,17 +82,22 @@ FUNCTIONS: dict[str, DeviceFunction] = {
     "silu": silu_gate.fast_silu,
     "gelu": gelu_gate.fast_gelu,
     "relu": relu,
+    "sigmoid": sigmoid,
+    "tanh": math.tanh,
+    "exp": ptx.exp,
+    "neg": negative,
 }
-FUNCTIONS |= {"sigmoid": sigmoid, "tanh": math.tanh, "exp": ptx.exp, "neg": negative}
 
 
 @specialized
 def apply(op: str, width: int, pdl: bool) -> Kernel:
-    """A thread owns one chunk. `n` must be a multiple of its width."""
-    function, (load, store) = FUNCTIONS[op], vector_access(width)
+    """Each thread takes one vector. `n` must be a multiple of `width`."""
+    function = FUNCTIONS[op]
+    load, store = vector_access(width)
 
     def kernel(x: Floats, out: Floats, n: int) -> None:
-        values, first = cuda.local.array(width, f32), (ptx.block() * THREADS + ptx.thread()) * width
+        values = cuda.local.array(width, f32)
+        first = (ptx.block() * THREADS + ptx.thread()) * width
         if pdl:
             ptx.griddepcontrol_launch_dependents()
             if first < n:
@@ -102,18 +120,18 @@ def plan(x: View, out: View, op: str, pdl: bool) -> Launch:
 
 
 @launcher
-def tuned(x: View, out: View, op: str) -> Launch:
+def tuned(x: Array, out: Array, op: str, stream: Stream = None) -> Launch:
     """Moves 16 bytes at once, in small blocks that spread a little work over the card."""
     return plan(x, out, op, pdl=False)
 
 
 @launcher
-def tuned_pdl(x: View, out: View, op: str) -> Launch:
+def tuned_pdl(x: Array, out: Array, op: str, stream: Stream = None) -> Launch:
     """The tuned kernel, started while the launch before it ends."""
     return plan(x, out, op, pdl=True)
 
 
-def example_arguments(op: str, n: int) -> dict[str, Any]:
+def example_arguments(op: str, n: int) -> dict[str, object]:
     return {"x": placeholder(n), "out": placeholder(n), "op": op}
 
 

@@ -1,1 +1,1 @@
-"""What several operations share: checks, chunked access, reductions, and the ladder."""
+"""What several operations share: checks of operands, tilings, generic kernels, and probes."""

@@ -1,35 +1,37 @@
 """Checks of the arrays that a user passes to a kernel."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from perfkit.driver.views import View
 from perfkit.errors import UsageError, unknown
 
+# The widest load or store moves 16 bytes, which is this many floats.
 WIDE = 4
 
 
-def choice(name: str, value: Any, known: Iterable[str]) -> None:
+def choice(name: str, value: str, known: Iterable[str]) -> None:
     if value not in known:
         raise unknown(name, value, known)
 
 
-def counts(**values: Any) -> None:
+def counts(**values: object) -> None:
     for name, value in values.items():
         if not isinstance(value, int) or value < 1:
             raise UsageError(f"{name} must be a whole number from 1 up, not {value!r}.")
 
 
-def _check(name: str, view: View, shape: tuple[int, ...], dtype: Any = np.float32) -> None:
+def _check(name: str, view: View, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> None:
     if view.dtype != dtype:
         raise UsageError(f"{name} must be {np.dtype(dtype)}, not {view.dtype}.")
     if view.shape != shape:
         raise UsageError(f"{name} must have the shape {shape}, not {view.shape}.")
 
 
-def dense(shape: tuple[int, ...], dtype: Any = np.float32, /, **views: View) -> None:
+def dense(shape: tuple[int, ...], dtype: DTypeLike = np.float32, /, **views: View) -> None:
+    """Checks that each array is contiguous, and has this shape and element type."""
     for name, view in views.items():
         _check(name, view, shape, dtype)
         if not view.dense:
@@ -37,12 +39,13 @@ def dense(shape: tuple[int, ...], dtype: Any = np.float32, /, **views: View) -> 
 
 
 def aligned(**views: View) -> None:
-    for name in (name for name, view in views.items() if view.address % 16):
-        raise UsageError(f"{name} must start at a multiple of 16 bytes.")
+    for name, view in views.items():
+        if view.address % 16:
+            raise UsageError(f"{name} must start at a multiple of 16 bytes.")
 
 
 def apart(written: Mapping[str, View], read: Mapping[str, View]) -> None:
-    """For contiguous arrays: none that is written may overlap any other."""
+    """Checks that no written array overlaps any other array. All must be contiguous."""
     for name, view in written.items():
         for other, second in {**read, **written}.items():
             if other != name and view.meets(second):
@@ -50,7 +53,10 @@ def apart(written: Mapping[str, View], read: Mapping[str, View]) -> None:
 
 
 def matrices(**views: View) -> tuple[int, int]:
-    """The rows and columns that they share. Rows may lie apart, but each must be contiguous."""
+    """Checks that these are float32 matrices of one shape, and returns its rows and columns.
+
+    There may be gaps between the rows, but each row must be contiguous.
+    """
     name, first = next(iter(views.items()))
     if len(first.shape) != 2:
         raise UsageError(f"{name} must have two dimensions, not the shape {first.shape}.")
@@ -70,10 +76,10 @@ def pitch(matrix: View) -> int:
 
 
 def width(*views: View) -> int:
-    """4 if every row of these arrays can be taken 16 bytes at a time, and otherwise 1."""
+    """The vector width: 4 if every row can be accessed 16 bytes at a time, and otherwise 1."""
 
-    def whole(view: View) -> bool:
-        row = view.size if len(view.shape) != 2 else view.shape[1] | pitch(view)
-        return view.address % 16 == 0 and row % WIDE == 0
+    def vectorizable(view: View) -> bool:
+        lengths = (view.shape[1], pitch(view)) if len(view.shape) == 2 else (view.size,)
+        return view.address % 16 == 0 and all(length % WIDE == 0 for length in lengths)
 
-    return WIDE if all(map(whole, views)) else 1
+    return WIDE if all(map(vectorizable, views)) else 1

@@ -1,16 +1,17 @@
-"""One value from each row: the kernel behind `row_sum` and `row_max`."""
+"""Reduces each row to one value: the kernel behind `row_sum` and `row_max`."""
 
 import math
-from typing import Any
+
+import numpy as np
 
 from perfkit.driver.views import View, placeholder
 from perfkit.kernels.parts import operands, rowwise
 from perfkit.kernels.parts.rowwise import Tiling
-from perfkit.lang import Floats, Kernel, Launch, cuda, f32, launcher, reductions, specialized
+from perfkit.lang import Array, Floats, Kernel, Launch, Stream, cuda, f32, reductions, specialized
 from perfkit.lang.reductions import Operation
 
 
-def inputs(rng: Any, rows: int, cols: int) -> dict[str, Any]:
+def inputs(rng: np.random.Generator, rows: int, cols: int) -> dict[str, np.ndarray]:
     return {"x": rng.standard_normal((rows, cols), dtype="float32")}
 
 
@@ -19,16 +20,17 @@ def example_arguments(rows: int, cols: int) -> dict[str, View]:
 
 
 @specialized
-def row_reduce(operation: Operation, shape: Tiling, once: bool, pdl: bool) -> Kernel:
-    """The lanes walk along their row a span at a time. `once` says that one span covers it."""
-    count, span, full = shape.per * shape.width, shape.span, shape.full
-    combine, neutral = reductions.combiner(operation), 0.0 if operation == "sum" else -math.inf
-    own = reductions.thread_reduce(operation, count)
-    place, start, load, _, _ = rowwise.access(shape)
-    wait, reduce = (
-        rowwise.after_previous(shape, pdl),
-        reductions.block_reduce(operation, shape.lanes),
-    )
+def row_reduce(operation: Operation, config: Tiling, one_tile: bool, pdl: bool) -> Kernel:
+    """A row's threads loop over it a tile at a time. `one_tile` says that one tile covers it."""
+    count = config.vectors_per_thread * config.width
+    tile_width = config.tile_width
+    full = config.full
+    combine = reductions.combiner(operation)
+    neutral = 0.0 if operation == "sum" else -math.inf
+    thread_reduce = reductions.thread_reduce(operation, count)
+    block_reduce = reductions.block_reduce(operation, config.threads_per_row)
+    place, start, load, _, _ = rowwise.access(config)
+    wait = rowwise.pdl_wait(config, pdl)
 
     def kernel(x: Floats, out: Floats, rows: int, cols: int, pitch: int) -> None:
         values, slots = cuda.local.array(count, f32), cuda.shared.array(32, f32, alignment=16)
@@ -37,21 +39,21 @@ def row_reduce(operation: Operation, shape: Tiling, once: bool, pdl: bool) -> Ke
         total, at = f32(neutral), col
         while True:
             load(values, x, start(row, pitch), at, length, neutral)
-            total = own(values) if once else combine(total, own(values))
-            at += span
-            if once or at >= length:
+            total = thread_reduce(values) if one_tile else combine(total, thread_reduce(values))
+            at += tile_width
+            if one_tile or at >= length:
                 break
-        total = reduce(total, slots)
+        total = block_reduce(total, slots)
         if col == 0 and (full or row < rows):
             out[row] = total
 
-    return Kernel(kernel, shape.threads, min_arch=80 if operation == "max" else 75, pdl=pdl)
+    return Kernel(kernel, config.threads, min_arch=80 if operation == "max" else 75, pdl=pdl)
 
 
-def launch(operation: Operation, x: View, out: View, shape: Tiling, pdl: bool = False) -> Launch:
+def launch(operation: Operation, x: View, out: View, config: Tiling, pdl: bool = False) -> Launch:
     rows, cols = x.shape
-    kernel = row_reduce(operation, shape, cols <= shape.span, pdl)
-    return kernel.over(shape.grid(rows), x, out, rows, cols, operands.pitch(x))
+    kernel = row_reduce(operation, config, one_tile=cols <= config.tile_width, pdl=pdl)
+    return kernel.over(config.grid(rows), x, out, rows, cols, operands.pitch(x))
 
 
 def checked_width(x: View, out: View) -> int:
@@ -61,35 +63,33 @@ def checked_width(x: View, out: View) -> int:
 
 
 def fitted(operation: Operation, x: View, out: View, pdl: bool) -> Launch:
-    # A row that one warp can hold needs no barrier. A longer one has its loads out soonest when
-    # many lanes share them.
+    # A row that fits one warp's registers needs no barrier. A longer row is spread over many
+    # threads, because its loads are then issued soonest.
     one_warp = checked_width(x, out) * 8 * reductions.WARP >= x.shape[1]
-    shape = rowwise.tiling(8 if one_warp else 2, 8, x)
-    return launch(operation, x, out, shape._replace(streaming=True), pdl)
+    config = rowwise.tiling(x, target_vectors=8 if one_warp else 2, max_vectors=8)
+    return launch(operation, x, out, config._replace(streaming=True), pdl)
 
 
-def rungs(operation: Operation) -> list[Any]:
-    """The ladder for "sum" or "max"."""
+# `row_sum` and `row_max` make their launchers of these plans, with `partial_launcher`.
 
-    @launcher
-    def block_per_row(x: View, out: View) -> Launch:
-        """A block of 256 threads walks along each row, a float a thread at a time."""
-        checked_width(x, out)
-        return launch(operation, x, out, Tiling(256, 1, 1))
 
-    @launcher
-    def wide_loads(x: View, out: View) -> Launch:
-        """Loads 16 bytes at once, which cuts the instructions and the waits to a quarter."""
-        return launch(operation, x, out, Tiling(256, 1, checked_width(x, out)))
+def block_per_row(operation: Operation, x: Array, out: Array, stream: Stream = None) -> Launch:
+    """A block of 256 threads loops over each row, and each thread loads one float at a time."""
+    checked_width(x, out)
+    return launch(operation, x, out, Tiling(threads_per_row=256, vectors_per_thread=1, width=1))
 
-    @launcher
-    def tuned(x: View, out: View) -> Launch:
-        """Fits the block to the row and issues all loads before any is used: one wait."""
-        return fitted(operation, x, out, pdl=False)
 
-    @launcher
-    def tuned_pdl(x: View, out: View) -> Launch:
-        """The tuned kernel, started while the launch before it ends."""
-        return fitted(operation, x, out, pdl=True)
+def wide_loads(operation: Operation, x: Array, out: Array, stream: Stream = None) -> Launch:
+    """Loads 16 bytes at once, which cuts the instructions and the waits to a quarter."""
+    config = Tiling(threads_per_row=256, vectors_per_thread=1, width=checked_width(x, out))
+    return launch(operation, x, out, config)
 
-    return [block_per_row, wide_loads, tuned, tuned_pdl]
+
+def tuned(operation: Operation, x: Array, out: Array, stream: Stream = None) -> Launch:
+    """Fits the block to the row and issues all loads before any is used, so it waits once."""
+    return fitted(operation, x, out, pdl=False)
+
+
+def tuned_pdl(operation: Operation, x: Array, out: Array, stream: Stream = None) -> Launch:
+    """The tuned kernel, started while the launch before it ends."""
+    return fitted(operation, x, out, pdl=True)

@@ -1,31 +1,35 @@
-"""How threads share the rows of a matrix."""
+"""How threads share the rows of a matrix: the tile configuration, and the accesses that use it."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from perfkit import driver
 from perfkit.driver.views import View
 from perfkit.kernels.parts import operands
-from perfkit.lang import ceil_div, device_function, ptx
+from perfkit.lang import DeviceFunction, LocalArray, Pointer, ceil_div, device_function, ptx
 from perfkit.lang.reductions import WARP
 from perfkit.lang.vectors import WAVE_FLOATS, WAVE_THREADS, vector_access
 
-# Rows of at most a warp's lanes share blocks of this size, or of half if they are `few`.
-SHARED_BLOCK = 128
-MOST_LANES = 1024
+# Rows that take at most a warp each share blocks of this size, or of half of it if they are `few`.
+MULTI_ROW_THREADS = 128
+MAX_THREADS_PER_ROW = 1024
 
 
 class Tiling(NamedTuple):
-    """`lanes` threads share a row. Each takes `per` chunks of `width` floats at a time.
+    """A tile configuration. A tile is the part of a row that the row's threads take at a time.
 
-    Lane l owns chunks l, l + lanes and so on, so a warp's accesses lie side by side. `full` says
-    that the rows are exactly one span long and lie back to back, so that nothing needs a guard.
-    `many` says that there are more rows than the card can work on at once, and `few` fewer than it
-    has multiprocessors. `streaming` loads tell the caches that the row will not be read again.
+    Thread t takes the tile's vectors t, t + threads_per_row and so on, so accesses are coalesced.
+
+    width: the floats in a vector.
+    full: the rows are exactly one tile long, lie back to back and fill whole blocks, so that no
+        access needs a bounds check.
+    many: there are more rows than the card can work on in one wave.
+    few: there are fewer rows than the card has SMs.
+    streaming: loads are no-allocate ones, because the row will not be read again.
     """
 
-    lanes: int
-    per: int
+    threads_per_row: int
+    vectors_per_thread: int
     width: int
     full: bool = False
     many: bool = False
@@ -33,91 +37,114 @@ class Tiling(NamedTuple):
     streaming: bool = False
 
     def __str__(self) -> str:
+        sizes = f"{self.threads_per_row} threads of {self.vectors_per_thread} x {self.width}"
         flags = [name for name in ("full", "many", "few", "streaming") if getattr(self, name)]
-        return " ".join([f"{self.lanes} lanes of {self.per} x {self.width}", *flags])
+        return " ".join([sizes, *flags])
 
     @property
     def threads(self) -> int:
-        return self.lanes if self.lanes > WARP else SHARED_BLOCK >> self.few
+        """The threads in a block."""
+        if self.threads_per_row > WARP:
+            return self.threads_per_row
+        return MULTI_ROW_THREADS // 2 if self.few else MULTI_ROW_THREADS
 
     @property
-    def span(self) -> int:
-        """The columns that the lanes take at a time."""
-        return self.lanes * self.per * self.width
+    def tile_width(self) -> int:
+        """The columns in a tile."""
+        return self.threads_per_row * self.vectors_per_thread * self.width
 
     def grid(self, rows: int) -> int:
-        return ceil_div(rows, self.threads // self.lanes)
+        return ceil_div(rows, self.threads // self.threads_per_row)
 
 
 def power_of_two(least: int) -> int:
+    """The smallest power of two that is at least `least`."""
     return 1 << max(least - 1, 0).bit_length()
 
 
-def tiling(per: int, most: int, *views: View) -> Tiling:
-    """Enough lanes to hold a row at about `per` chunks each. A lane takes `most` at most."""
-    (rows, cols), width = views[0].shape, operands.width(*views)
-    chunks = ceil_div(cols, width)
-    lanes = max(power_of_two(ceil_div(chunks, per)), min(power_of_two(chunks), WARP))
-    # Only two of the largest blocks fit a multiprocessor, and it idles while both are at a barrier.
-    lanes = min(lanes, MOST_LANES // 2 if chunks <= most * MOST_LANES // 2 else MOST_LANES)
-    each = min(max(ceil_div(chunks, lanes), 1), most)
-    few = lanes == WARP and rows < driver.processors()
-    found = Tiling(lanes, each, width, many=rows * cols > WAVE_FLOATS, few=few)
-    whole_blocks = rows % (found.threads // lanes) == 0
-    return found._replace(full=cols == found.span and whole_blocks and all(v.dense for v in views))
+def tiling(*views: View, target_vectors: int, max_vectors: int) -> Tiling:
+    """Chooses enough threads per row for each to take about `target_vectors` vectors.
+
+    No thread takes more than `max_vectors` at a time, so a very long row needs several tiles.
+    """
+    rows, cols = views[0].shape
+    width = operands.width(*views)
+    vectors = ceil_div(cols, width)
+    threads = max(power_of_two(ceil_div(vectors, target_vectors)), min(power_of_two(vectors), WARP))
+    # Only two of the largest blocks fit on an SM, and it idles while both wait at a barrier. So
+    # blocks are half that size, if one tile then still covers the row.
+    half_is_enough = vectors <= max_vectors * MAX_THREADS_PER_ROW // 2
+    threads = min(threads, MAX_THREADS_PER_ROW // 2 if half_is_enough else MAX_THREADS_PER_ROW)
+    vectors_per_thread = min(max(ceil_div(vectors, threads), 1), max_vectors)
+    few = threads == WARP and rows < driver.processors()
+    config = Tiling(threads, vectors_per_thread, width, many=rows * cols > WAVE_FLOATS, few=few)
+    whole_blocks = rows % (config.threads // threads) == 0
+    full = cols == config.tile_width and whole_blocks and all(view.dense for view in views)
+    return config._replace(full=full)
 
 
 class Access(NamedTuple):
-    """Device functions for one tiling. `first` is where a row starts, and `col` a lane's column.
+    """The device functions for one tile configuration.
 
-    place(rows, cols): this thread's row, its first column, and the row's length. That is 0 for a
-        spare thread, which must stay because every lane of a warp takes part in its shuffles.
-    start(row, pitch): the index of the row's first element.
-    load(values, x, first, col, length, fill), store(out, first, col, length, values): a lane's
-        part of a span.
-    prefetch(x, first, col, length): starts that part on its way into L2.
+    `first` is the index at which a row starts, and `col` is this thread's first column in a tile.
+
+    place(rows, cols): returns this thread's row, its first column, and the row's length. A thread
+        past the last row gets the length 0. It must not exit, because every lane of a warp takes
+        part in the shuffles.
+    start(row, pitch): returns the index of the row's first element.
+    load(values, x, first, col, length, fill): loads this thread's vectors of a tile.
+    store(out, first, col, length, values): stores them.
+    prefetch(x, first, col, length): prefetches them into L2.
     """
 
-    place: Any
-    start: Any
-    load: Any
-    store: Any
-    prefetch: Any
+    place: DeviceFunction
+    start: DeviceFunction
+    load: DeviceFunction
+    store: DeviceFunction
+    prefetch: DeviceFunction
 
 
 @functools.cache
-def access(shape: Tiling) -> Access:
-    lanes, per, width, full = shape[:4]
-    shift, rows_per_block = lanes.bit_length() - 1, shape.threads // lanes
-    step, span = lanes * width, shape.span
-    load_chunk, store_chunk = vector_access(width, shape.streaming)
+def access(config: Tiling) -> Access:
+    threads_per_row, vectors_per_thread, width, full = config[:4]
+    shift = threads_per_row.bit_length() - 1
+    rows_per_block = config.threads // threads_per_row
+    step = threads_per_row * width
+    tile_width = config.tile_width
+    load_vector, store_vector = vector_access(width, no_allocate=config.streaming)
 
     @device_function
     def place(rows: int, cols: int) -> tuple[int, int, int]:
         if rows_per_block == 1:
             return ptx.block(), ptx.thread() * width, cols
         row = ptx.block() * rows_per_block + (ptx.thread() >> shift)
-        return row, (ptx.thread() & (lanes - 1)) * width, cols if full or row < rows else 0
+        return (
+            row,
+            (ptx.thread() & (threads_per_row - 1)) * width,
+            cols if full or row < rows else 0,
+        )
 
     @device_function
     def start(row: int, pitch: int) -> int:
-        return row * (span if full else pitch)
+        return row * (tile_width if full else pitch)
 
     @device_function
-    def load(values: Any, x: Any, first: int, col: int, length: int, fill: float) -> None:
-        for j in range(per):
+    def load(
+        values: LocalArray, x: Pointer, first: int, col: int, length: int, fill: float
+    ) -> None:
+        for j in range(vectors_per_thread):
             at = col + j * step
-            load_chunk(values, j * width, x, first + at, full or at < length, fill)
+            load_vector(values, j * width, x, first + at, full or at < length, fill)
 
     @device_function
-    def store(out: Any, first: int, col: int, length: int, values: Any) -> None:
-        for j in range(per):
+    def store(out: Pointer, first: int, col: int, length: int, values: LocalArray) -> None:
+        for j in range(vectors_per_thread):
             if full or col + j * step < length:
-                store_chunk(out, first + col + j * step, values, j * width)
+                store_vector(out, first + col + j * step, values, j * width)
 
     @device_function
-    def prefetch(x: Any, first: int, col: int, length: int) -> None:
-        for j in range(per):
+    def prefetch(x: Pointer, first: int, col: int, length: int) -> None:
+        for j in range(vectors_per_thread):
             if full or col + j * step < length:
                 ptx.prefetch_l2(x, first + col + j * step)
 
@@ -125,12 +152,16 @@ def access(shape: Tiling) -> Access:
 
 
 @functools.cache
-def after_previous(shape: Tiling, pdl: bool) -> Any:
-    """Under PDL, waits for the launch before. Unless rows are many, they head for L2 meanwhile."""
-    prefetch, early = access(shape).prefetch, not shape.many
+def pdl_wait(config: Tiling, pdl: bool) -> DeviceFunction:
+    """Under PDL, lets the next launch start, and waits for the previous one.
+
+    Unless the rows are `many`, it prefetches the row's first tile into L2 before it waits.
+    """
+    prefetch = access(config).prefetch
+    early = not config.many
 
     @device_function
-    def wait(x: Any, first: int, col: int, length: int) -> None:
+    def wait(x: Pointer, first: int, col: int, length: int) -> None:
         if pdl:
             ptx.griddepcontrol_launch_dependents()
             if early:
@@ -141,17 +172,17 @@ def after_previous(shape: Tiling, pdl: bool) -> Any:
 
 
 @functools.cache
-def looking_ahead(shape: Tiling) -> Any:
-    """Sends a later block's row to L2, so that DRAM stays busy while this block computes.
+def later_row_prefetch(config: Tiling) -> DeviceFunction:
+    """Prefetches a later block's row into L2, so that DRAM stays busy while this block computes.
 
-    The distance is an eighth of a wave of blocks. Further, and rows are evicted before their use.
+    That row is an eighth of a wave ahead. At a greater distance, rows are evicted before their use.
     """
-    wanted = shape.many and shape.width == operands.WIDE and shape.lanes > WARP
-    ahead = min(WAVE_THREADS // 8 // shape.threads, WAVE_FLOATS // 8 // shape.span)
+    wanted = config.many and config.width == operands.WIDE and config.threads_per_row > WARP
+    ahead = min(WAVE_THREADS // 8 // config.threads, WAVE_FLOATS // 8 // config.tile_width)
 
     @device_function
-    def look(x: Any, row: int, rows: int, cols: int, pitch: int) -> None:
+    def prefetch_later_row(x: Pointer, row: int, rows: int, cols: int, pitch: int) -> None:
         if wanted and ptx.thread() == 0 and row + ahead < rows:
             ptx.cp_async_bulk_prefetch(x, (row + ahead) * pitch, 4 * cols)
 
-    return look
+    return prefetch_later_row

@@ -1,6 +1,6 @@
-"""Probes that move an operation's bytes and compute nothing: what memory and the launch cost."""
+"""Probes that move an operation's bytes and compute nothing. They time memory and the launch."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,11 +8,14 @@ from perfkit.driver.views import View, placeholder
 from perfkit.errors import UnsupportedError
 from perfkit.kernels.parts import elementwise
 from perfkit.kernels.parts.elementwise import Tile
-from perfkit.kernels.parts.variants import planned_variant
+from perfkit.kernels.parts.variants import ExampleArguments, planned_variant
 from perfkit.lang import (
+    Array,
     Floats,
     Kernel,
     Launch,
+    Launcher,
+    Stream,
     Words,
     ceil_div,
     cuda,
@@ -27,60 +30,65 @@ from perfkit.spec.variant import Variant
 
 ABOUT = "Moves the same bytes, 16 at a time, and computes nothing."
 THREADS = 256
-RUNS = 2
-# A probe that has no result stores only if all that it loaded folds into this word.
+VECTORS_PER_THREAD = 2
+# The compiler drops a load whose value is never used. So a probe that has no result stores a word
+# if the XOR of all that it loaded equals this, which almost never happens.
 RARE = 0x5EED5EED
 
 
 @specialized
-def read_all(per: int) -> Kernel:
-    """A thread loads `per` runs of 16 bytes, a block's width apart."""
-    count = 4 * per
+def read_all(vectors_per_thread: int) -> Kernel:
+    """Thread t loads its block's 16-byte vectors t, t + THREADS and so on."""
+    count = 4 * vectors_per_thread
 
     def kernel(source: Words, out: Words, words: int) -> None:
-        held = cuda.local.array(count, i32)
-        first = 4 * (ptx.block() * (per * THREADS) + ptx.thread())
-        for j in range(per):
+        loaded = cuda.local.array(count, i32)
+        first = 4 * (ptx.block() * (vectors_per_thread * THREADS) + ptx.thread())
+        for j in range(vectors_per_thread):
             at = first + 4 * j * THREADS
             a, b, c, d = ptx.ld_nc_v4_b32(source, at, at < words)
-            held[4 * j], held[4 * j + 1], held[4 * j + 2], held[4 * j + 3] = a, b, c, d
-        mixed = i32(0)
+            loaded[4 * j], loaded[4 * j + 1], loaded[4 * j + 2], loaded[4 * j + 3] = a, b, c, d
+        checksum = i32(0)
         for i in range(count):
-            mixed = i32(mixed ^ held[i])
-        if mixed == RARE:
-            out[0] = mixed
+            checksum = i32(checksum ^ loaded[i])
+        if checksum == RARE:
+            out[0] = checksum
 
     return Kernel(kernel, THREADS)
 
 
 def flat_read(source: View, out: View) -> Launch:
-    """The fastest plain read of an aligned array of bytes, less any that do not fill 16."""
-    runs = source.size // 16
-    whole = View(source.address, (4 * runs,), (4,), np.dtype(np.int32))
-    return read_all(RUNS).over(ceil_div(runs, RUNS * THREADS), whole, out, 4 * runs)
+    """The fastest plain read of an aligned array of bytes. It skips a tail of under 16 bytes."""
+    vectors = source.size // 16
+    whole = View(source.address, (4 * vectors,), (4,), np.dtype(np.int32))
+    grid = ceil_div(vectors, VECTORS_PER_THREAD * THREADS)
+    return read_all(VECTORS_PER_THREAD).over(grid, whole, out, 4 * vectors)
 
 
 @specialized
-def move(two: bool, writes: bool, tile: Tile) -> Kernel:
-    threads, per, width, _ = tile
-    load, store = vector_access(width, not writes)
-    count, step = per * width, threads * width
+def move(two_inputs: bool, writes: bool, tile: Tile) -> Kernel:
+    """Reads x, and y if there are `two_inputs`. If it `writes`, it stores x or x + y."""
+    threads, vectors_per_thread, width, _ = tile
+    load, store = vector_access(width, no_allocate=not writes)
+    count = vectors_per_thread * width
+    step = threads * width
 
     def kernel(x: Floats, y: Floats, out: Floats) -> None:
-        values, others = cuda.local.array(count, f32), cuda.local.array(count, f32)
-        first = ptx.block() * (per * step) + ptx.thread() * width
-        for j in range(per):
+        values = cuda.local.array(count, f32)
+        others = cuda.local.array(count, f32)
+        first = ptx.block() * (vectors_per_thread * step) + ptx.thread() * width
+        for j in range(vectors_per_thread):
             load(values, j * width, x, first + j * step, True, 0)
-            if two:
+            if two_inputs:
                 load(others, j * width, y, first + j * step, True, 0)
         total = f32(0)
         for i in range(count):
-            values[i] = values[i] + others[i] if two else values[i]
+            values[i] = values[i] + others[i] if two_inputs else values[i]
             total += values[i]
         if writes:
-            for j in range(per):
+            for j in range(vectors_per_thread):
                 store(out, first + j * step, values, j * width)
-        elif total == f32(3e38):  # Never, but a load whose value has no use would be dropped.
+        elif total == f32(3e38):  # This is never true, but it keeps the loads from being dropped.
             out[0] = total
 
     return Kernel(kernel, threads)
@@ -88,25 +96,27 @@ def move(two: bool, writes: bool, tile: Tile) -> Kernel:
 
 def plan(x: View, y: View | None, out: View, writes: bool) -> Launch:
     tile = elementwise.fitted(x.size)
-    if not writes and tile.threads > 256:  # With nothing to write, more loads must be in flight.
-        tile = tile._replace(threads=256, per=4)
+    if not writes and tile.threads > THREADS:
+        # With no stores, it takes more loads in flight to keep the memory busy.
+        tile = tile._replace(threads=THREADS, vectors_per_thread=4)
     if x.size % tile.floats or not all(v.dense and v.address % 16 == 0 for v in (x, y or x, out)):
         raise UnsupportedError(f"moves only whole, aligned tiles of {tile.floats} floats")
-    return move(y is not None, writes, tile).over(x.size // tile.floats, x, y or x, out)
+    kernel = move(two_inputs=y is not None, writes=writes, tile=tile)
+    return kernel.over(x.size // tile.floats, x, y or x, out)
 
 
 @launcher
-def _pairs(gate: View, up: View, out: View) -> Launch:
+def _pairs(gate: Array, up: Array, out: Array, stream: Stream = None) -> Launch:
     return plan(gate, up, out, writes=True)
 
 
 @launcher
-def _copies(x: View, out: View) -> Launch:
+def _copies(x: Array, out: Array, stream: Stream = None) -> Launch:
     return plan(x, None, out, writes=True)
 
 
 @launcher
-def _reads(x: View, out: View) -> Launch:
+def _reads(x: Array, out: Array, stream: Stream = None) -> Launch:
     return plan(x, None, out, writes=False)
 
 
@@ -114,7 +124,9 @@ def _matrices(rows: int, cols: int) -> dict[str, View]:
     return {"x": placeholder(rows, cols), "out": placeholder(rows, cols)}
 
 
-def _probe(fn: Any, example_arguments: Any, nbytes: Any) -> Variant:
+def _probe(
+    fn: Launcher[...], example_arguments: ExampleArguments, nbytes: Callable[..., int]
+) -> Variant:
     return planned_variant(
         fn, example_arguments, name="moves_only", role="probe", about=ABOUT, bytes=nbytes
     )
