@@ -1,12 +1,11 @@
 """Kernels whose time is known by design, to measure the harness with."""
 
-from typing import Any
-
 import numpy as np
 
 from perfkit.driver.views import View
 from perfkit.kernels.parts import operands
 from perfkit.lang import (
+    Array,
     Floats,
     Kernel,
     Launch,
@@ -26,8 +25,10 @@ from perfkit.spec.variant import Variant
 THREADS = 256
 TILE = THREADS * operands.WIDE
 TILES = 128
-# This many blocks take about 20 µs on an H200, and the launch itself as long as the second figure.
-BLOCKS, LAUNCH_BLOCKS = 17_500, 1_200
+# This many blocks take about 20 µs on an H200.
+BLOCKS = 17_500
+# The launch itself takes as long as this many more blocks would.
+LAUNCH_BLOCKS = 1_200
 
 
 @specialized
@@ -37,7 +38,7 @@ def spinner() -> Kernel:
         while ptx.clock64() - start < cycles:
             pass
 
-    return Kernel(kernel, 32)
+    return Kernel(kernel, threads=32)
 
 
 @launcher
@@ -46,7 +47,7 @@ def spin(cycles: int, stream: Stream = None) -> Launch:
     return spinner().over(1, cycles)
 
 
-# It computes nothing, so it is a probe, and the problem's output only satisfies the form.
+# `spin` computes nothing, so it is a probe. The output is here only because a problem needs one.
 spinning = Problem(
     "spin",
     lambda rng, cycles: {},
@@ -65,49 +66,52 @@ doubling = Problem("doubling", inputs, lambda x: 2 * x, tolerance=Tolerance())
 
 
 @specialized
-def double_again(pins: bool = False) -> Kernel:
+def double_again(evict_last: bool = False) -> Kernel:
     """Block b doubles tile b mod TILES, so blocks beyond the first TILES only repeat the work."""
     load, store = vector_access(operands.WIDE)
 
     def kernel(x: Floats, out: Floats) -> None:
         values = cuda.local.array(4, f32)
         first = (cuda.blockIdx.x & (TILES - 1)) * TILE + cuda.threadIdx.x * 4
-        if pins:
+        if evict_last:
             ptx.prefetch_evict_last(x, first)
         load(values, 0, x, first, True, 0)
         for i in range(4):
             values[i] *= f32(2)
         store(out, first, values, 0)
 
-    return Kernel(kernel, THREADS, min_arch=80 if pins else 75)
+    return Kernel(kernel, THREADS, min_arch=80 if evict_last else 75)
 
 
-def plan(grid: int, x: View, out: View, pins: bool = False) -> Launch:
+def plan(grid: int, x: View, out: View, evict_last: bool = False) -> Launch:
     operands.dense((TILES * TILE,), x=x, out=out)
-    return double_again(pins).over(grid, x, out)
+    return double_again(evict_last).over(grid, x, out)
 
 
 @launcher
-def once(x: View, out: View) -> Launch:
+def once(x: Array, out: Array, stream: Stream = None) -> Launch:
     """Doubles an array once, so that its time is mostly one wait for memory."""
     return plan(TILES, x, out)
 
 
 @launcher
-def pinning(x: View, out: View) -> Launch:
-    """The same, but it asks L2 to keep the input, as `torch.compile` often does."""
-    return plan(TILES, x, out, pins=True)
+def pinning(x: Array, out: Array, stream: Stream = None) -> Launch:
+    """Like `once`, but marks the input `evict_last` in L2, as `torch.compile` often does."""
+    return plan(TILES, x, out, evict_last=True)
 
 
 def slower_by(percent: float, name: str = "") -> Variant:
-    """A variant of `doubling` that takes `percent` longer than 0 does. Each has its own input."""
+    """A variant of `doubling` that takes `percent` longer than `slower_by(0)`.
+
+    Each such variant has its own copy of the input.
+    """
     grid = BLOCKS + ceil_div(round(percent * (BLOCKS + LAUNCH_BLOCKS)), 100)
 
     @launcher
-    def double(x: View, out: View) -> Launch:
+    def double(x: Array, out: Array, stream: Stream = None) -> Launch:
         return plan(grid, x, out)
 
-    def own_copy(x: np.ndarray) -> dict[str, Any]:
+    def own_copy(x: np.ndarray) -> dict[str, np.ndarray]:
         return {"x": x.copy()}
 
     about = f"Doubles an array over and over, in {grid:,} blocks."

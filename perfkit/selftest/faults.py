@@ -33,6 +33,7 @@ from perfkit.spec.variant import Variant
 THREADS = 256
 PADDING = 3
 LOG2_E = math.log2(math.e)
+# These select the kernel's fault, and `wrong` describes each. NONE and FAST give right answers.
 (NONE, FAST, UNWRITTEN, OFF, NAN, INF, ZEROS, FLUSH, HALF, PAST, BEFORE, PAD, INPUT) = range(13)
 
 
@@ -53,7 +54,7 @@ problem = Problem(
 
 @specialized
 def scaled_exp() -> Kernel:
-    """A thread for each element. Faults of a single element strike two thirds of the way in."""
+    """One thread takes each element. A fault of one element hits the one at 2 * n // 3."""
 
     def kernel(
         x: Floats, out: Floats, size: float, n: int, cols: int, pitch: int, fault: int
@@ -61,18 +62,19 @@ def scaled_exp() -> Kernel:
         i = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
         if i >= n:
             return
-        at, struck = i // cols * pitch + i % cols, i == 2 * n // 3
+        at = i // cols * pitch + i % cols
+        is_target = i == 2 * n // 3
         power = ptx.exp2(x[i] * f32(LOG2_E)) if fault == FAST else ptx.exp(x[i])
         value = size * (ptx.round_to_half(power) if fault == HALF else power)
         if fault == ZEROS or (fault == FLUSH and value < size / f32(100)):
             value = f32(0) * value
-        if struck and fault == OFF:
+        if is_target and fault == OFF:
             value = value * f32(1.001) + size / f32(100)
-        if struck and fault in (NAN, INF):
+        if is_target and fault in (NAN, INF):
             value = f32(math.nan) if fault == NAN else f32(math.inf)
-        if not (struck and fault == UNWRITTEN):
+        if not (is_target and fault == UNWRITTEN):
             out[at] = value
-        if struck and fault == INPUT:
+        if is_target and fault == INPUT:
             x[i] = value
         if (i == n - 1 and fault == PAST) or (i == cols - 1 and fault == PAD):
             out[at + 1] = value
@@ -84,7 +86,7 @@ def scaled_exp() -> Kernel:
 
 @launcher
 def compute(x: Array, out: Array, size: float, fault: int = NONE, stream: Stream = None) -> Launch:
-    """The plain kernel, with the mathematics library's exp."""
+    """The plain kernel, with the math library's exp."""
     _, cols = operands.matrices(x=x, out=out)
     grid = ceil_div(x.size, THREADS)
     return scaled_exp().over(grid, x, out, size, x.size, cols, operands.pitch(out), fault)
@@ -97,11 +99,12 @@ def side_stream() -> int:
 
 
 @functools.cache
-def ordering_event() -> Any:
+def ordering_event() -> object:
     return driver.check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
 
 
-def follow(follower: Any, leader: Any) -> None:
+def follow(follower: Stream, leader: Stream) -> None:
+    """Makes one stream wait for the work that is already queued on another."""
     driver.check(cu.cuEventRecord(ordering_event(), driver.stream_handle(leader)))
     driver.check(cu.cuStreamWaitEvent(driver.stream_handle(follower), ordering_event(), 0))
 
@@ -110,8 +113,8 @@ def with_fault(fault: int) -> Callable[..., None]:
     return lambda x, out, size, stream: compute(x, out, size, fault, stream)
 
 
-def returning(rows_lost: int, dtype: str) -> Callable[..., Any]:
-    def allocate(x: Any, size: float, stream: Any) -> Any:
+def returning(rows_lost: int, dtype: str) -> Callable[..., Array]:
+    def allocate(x: Array, size: float, stream: Stream) -> Array:
         out = cuda.device_array(x.shape, dtype)
         if dtype == "float32":
             compute(x, out, size, stream=stream)
@@ -121,9 +124,9 @@ def returning(rows_lost: int, dtype: str) -> Callable[..., Any]:
 
 
 def remembering() -> Callable[..., None]:
-    _first_inputs: dict[Any, Any] = {}
+    _first_inputs: dict[tuple[int, ...], Array] = {}
 
-    def remember(x: Any, out: Any, size: float, stream: Any) -> None:
+    def remember(x: Array, out: Array, size: float, stream: Stream) -> None:
         if x.shape not in _first_inputs:
             _first_inputs[x.shape] = cuda.to_device(x.copy_to_host())
         compute(_first_inputs[x.shape], out, size, stream=stream)
@@ -131,15 +134,15 @@ def remembering() -> Callable[..., None]:
     return remember
 
 
-def resting(x: Any, out: Any, size: float, stream: Any) -> None:
+def resting(x: Array, out: Array, size: float, stream: Stream) -> None:
     if math.isnan(out[0, 0]):
         compute(x, out, size, stream=stream)
 
 
 def tiring() -> Callable[..., None]:
-    _calls: dict[Any, int] = {}
+    _calls: dict[tuple[tuple[int, ...], float], int] = {}
 
-    def tire(x: Any, out: Any, size: float, stream: Any) -> None:
+    def tire(x: Array, out: Array, size: float, stream: Stream) -> None:
         calls = _calls[x.shape, size] = _calls.get((x.shape, size), 0) + 1
         rows = len(x) if calls < 40 else len(x) // 2
         compute(x[:rows], out[:rows], size, stream=stream)
@@ -147,48 +150,48 @@ def tiring() -> Callable[..., None]:
     return tire
 
 
-def other_stream(x: Any, out: Any, size: float) -> None:
+def other_stream(x: Array, out: Array, size: float) -> None:
     compute(x, out, size, stream=side_stream())
 
 
-def half_elsewhere(x: Any, out: Any, size: float, stream: Any) -> None:
+def half_elsewhere(x: Array, out: Array, size: float, stream: Stream) -> None:
     compute(x[: len(x) // 2], out[: len(x) // 2], size, stream=stream)
     other_stream(x[len(x) // 2 :], out[len(x) // 2 :], size)
 
 
-def never_joins(x: Any, out: Any, size: float, stream: Any) -> None:
+def never_joins(x: Array, out: Array, size: float, stream: Stream) -> None:
     follow(side_stream(), stream)
     other_stream(x, out, size)
 
 
-def forks_and_joins(x: Any, out: Any, size: float, stream: Any) -> None:
+def forks_and_joins(x: Array, out: Array, size: float, stream: Stream) -> None:
     never_joins(x, out, size, stream)
     follow(stream, side_stream())
 
 
-def idle_in_capture(x: Any, out: Any, size: float, stream: Any) -> None:
+def idle_in_capture(x: Array, out: Array, size: float, stream: Stream) -> None:
     if not int(driver.check(cu.cuStreamIsCapturing(driver.stream_handle(stream)))):
         compute(x, out, size, stream=stream)
 
 
-def raises(x: Any, out: Any) -> None:
+def raises(x: Array, out: Array) -> None:
     raise IndexError("tile 7 of 6")
 
 
-def waits(x: Any, out: Any, size: float, stream: Any) -> None:
+def waits(x: Array, out: Array, size: float, stream: Any) -> None:
     compute(x, out, size, stream=stream)
     stream.synchronize()
 
 
 def wrong() -> list[Variant]:
     """The plain kernel, as the baseline, and then one variant for each kind of fault."""
-    kinds: dict[str, tuple[Any, str]] = {
+    kinds: dict[str, tuple[Callable[..., object], str]] = {
         "partial_write": (with_fault(UNWRITTEN), "Leaves one element unwritten."),
         "one_wrong": (with_fault(OFF), "Gets one element slightly wrong."),
         "one_nan": (with_fault(NAN), "Writes one NaN."),
         "one_inf": (with_fault(INF), "Writes one infinity."),
-        "wrong_shape": (returning(1, "float32"), "Returns one row too few."),
-        "wrong_type": (returning(0, "float64"), "Returns float64 for float32."),
+        "wrong_shape": (returning(rows_lost=1, dtype="float32"), "Returns one row too few."),
+        "wrong_type": (returning(rows_lost=0, dtype="float64"), "Returns float64 for float32."),
         "zeros": (with_fault(ZEROS), "Writes zeros, where the true values are tiny."),
         "drops_small": (with_fault(FLUSH), "Writes zero for the smallest values."),
         "half_precision": (with_fault(HALF), "Rounds to float16 on the way."),
@@ -212,13 +215,16 @@ def wrong() -> list[Variant]:
 
 
 def honest() -> list[Variant]:
-    """Right, each in a way that a careless gate or clock would trip over."""
-    kinds: dict[str, tuple[Any, str]] = {
+    """Variants that are right, each in a way that a careless gate or clock would trip over."""
+    kinds: dict[str, tuple[Callable[..., object], str]] = {
         "plain": (compute, ""),
         "fast_exp": (with_fault(FAST), "Uses the hardware's approximate exp2."),
         "default_stream": (lambda x, out, size: compute(x, out, size), "Uses the default stream."),
         "forks_and_joins": (forks_and_joins, "Works on a second stream, and joins it."),
-        "allocates": (returning(0, "float32"), "Allocates its result, and returns it."),
+        "allocates": (
+            returning(rows_lost=0, dtype="float32"),
+            "Allocates its result, and returns it.",
+        ),
         "waits": (waits, "Waits for its stream on the host."),
     }
     return [Variant(fn, name=name, about=about) for name, (fn, about) in kinds.items()]
