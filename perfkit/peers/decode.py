@@ -1,16 +1,16 @@
 """The small operations of a decode step, as a PyTorch user would write them."""
 
-from typing import Any
+from collections.abc import Callable
 
-from perfkit.peers import pytorch
+from perfkit.peers import Tensor, pytorch
 from perfkit.spec.variant import Variant
 
 
-def scale(x: Any, factor: float) -> Any:
+def scale(x: Tensor, factor: float) -> Tensor:
     return x * float(factor)
 
 
-def unary(x: Any, op: str) -> Any:
+def unary(x: Tensor, op: str) -> Tensor:
     import torch
 
     if op == "gelu":
@@ -18,11 +18,11 @@ def unary(x: Any, op: str) -> Any:
     return torch.nn.functional.silu(x) if op == "silu" else getattr(torch, op)(x)
 
 
-def glu(gate: Any, up: Any, op: str) -> Any:
+def glu(gate: Tensor, up: Tensor, op: str) -> Tensor:
     return unary(gate, op) * up
 
 
-def norm(x: Any, eps: float, op: str) -> Any:
+def norm(x: Tensor, eps: float, op: str) -> Tensor:
     import torch
 
     if op == "rms":
@@ -30,11 +30,13 @@ def norm(x: Any, eps: float, op: str) -> Any:
     return torch.nn.functional.normalize(x, dim=-1, eps=eps)
 
 
-def binary(a: Any, b: Any, op: str) -> Any:
+def binary(a: Tensor, b: Tensor, op: str) -> Tensor:
     return getattr(a, op)(b)
 
 
-FUNCTIONS: dict[str, Any] = {fn.__name__: fn for fn in (scale, unary, glu, norm, binary)}
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    fn.__name__: fn for fn in (scale, unary, glu, norm, binary)
+}
 FUNCTIONS["norm_mul"] = pytorch.rms_norm
 
 

@@ -7,25 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from perfkit.driver import Card
 from perfkit.dtypes import BFLOAT16
 from perfkit.kernels.moe.layer import BFLOAT16_TOLERANCE, GROUP
+from perfkit.peers import Tensor
 from perfkit.spec.variant import Variant
 
-# Beyond this, running every expert on every token is plainly wasteful.
+# With more experts than this, running every expert on every token is plainly wasteful.
 FEW_EXPERTS = 16
 
 
 def counts(experts: int, tokens: int, top: int) -> dict[str, np.ndarray]:
-    """Constants that a model would keep as buffers."""
-    bounds, numbers = (
-        np.arange(experts + 1, dtype=np.int32),
-        np.arange(tokens * top, dtype=np.int32),
-    )
-    return {"bounds": bounds, "numbers": numbers}
+    """Returns the constants that a model would keep as buffers.
+
+    `bounds` counts the experts from 0, and one past the last. `numbers` counts the routes.
+    """
+    return {
+        "bounds": np.arange(experts + 1, dtype=np.int32),
+        "numbers": np.arange(tokens * top, dtype=np.int32),
+    }
 
 
-def group(x: Any, ids: Any, bounds: Any, numbers: Any, top: int) -> dict[str, Any]:
-    """A stable torch.sort, then searchsorted, index_select, and a scatter for the way back."""
+def group(x: Tensor, ids: Tensor, bounds: Tensor, numbers: Tensor, top: int) -> dict[str, Tensor]:
+    """A stable torch.sort, then searchsorted, index_select, and a scatter for the inverse order."""
     import torch
 
     sorted_ids, order = ids.flatten().sort(stable=True)
@@ -37,23 +41,25 @@ def group(x: Any, ids: Any, bounds: Any, numbers: Any, top: int) -> dict[str, An
     }
 
 
-def combine(rows: Any, places: Any, weights: Any) -> Any:
+def combine(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     """index_select, and then a batched product with the weights."""
     restored = rows.index_select(0, places.flatten()).view(*places.shape, -1)
     return weights.unsqueeze(1).bmm(restored).squeeze(1)
 
 
-def embedding_bag(rows: Any, places: Any, weights: Any) -> Any:
+def embedding_bag(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     """One operator that gathers rows and makes their weighted sums."""
     import torch
 
     return torch.nn.functional.embedding_bag(places, rows, mode="sum", per_sample_weights=weights)
 
 
-def dequantised(experts: int, **inputs: Any) -> dict[str, np.ndarray]:
+def dequantised(experts: int, **inputs: np.ndarray) -> dict[str, np.ndarray]:
+    """Expands the 4-bit weights to bfloat16, once and outside the timing."""
     import torch
 
-    found, device = counts(experts, 0, 0), "cuda" if torch.cuda.is_available() else "cpu"
+    prepared = counts(experts, tokens=0, top=0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     for name in ("gate_up", "down"):
         codes, scales, biases = (
             torch.tensor(inputs[name + suffix], device=device)
@@ -61,11 +67,13 @@ def dequantised(experts: int, **inputs: Any) -> dict[str, np.ndarray]:
         )
         grouped = torch.stack([codes & 15, codes >> 4], dim=-1).view(*scales.shape, GROUP)
         weights = biases[..., None].addcmul(grouped.float(), scales[..., None]).bfloat16()
-        found[f"{name}_16"] = weights.flatten(2).view(torch.int16).cpu().numpy().view(BFLOAT16)
-    return found
+        prepared[f"{name}_16"] = weights.flatten(2).view(torch.int16).cpu().numpy().view(BFLOAT16)
+    return prepared
 
 
-def grouped(x: Any, ids: Any, weights: Any, gate_up_16: Any, down_16: Any, bounds: Any) -> Any:
+def grouped(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up_16: Tensor, down_16: Tensor, bounds: Tensor
+) -> Tensor:
     """A sort, two of torch._grouped_mm on weights that are already bfloat16, and a weighted sum."""
     import torch
 
@@ -78,7 +86,7 @@ def grouped(x: Any, ids: Any, weights: Any, gate_up_16: Any, down_16: Any, bound
     return (restored.view(*ids.shape, -1) * weights[..., None]).sum(dim=1)
 
 
-def batched(x: Any, ids: Any, weights: Any, gate_up_16: Any, down_16: Any) -> Any:
+def batched(x: Tensor, ids: Tensor, weights: Tensor, gate_up_16: Tensor, down_16: Tensor) -> Tensor:
     """Batched products of every expert with every token, which need no grouping at all."""
     import torch
 
@@ -88,13 +96,10 @@ def batched(x: Any, ids: Any, weights: Any, gate_up_16: Any, down_16: Any) -> An
     return (chosen * weights[..., None]).sum(dim=1)
 
 
-def grouped_supports(card: Any) -> str | None:
-    on_card = card.kind == "cpu" or card.arch // 10 in (9, 10)
-    return (
-        None
-        if on_card
-        else "PyTorch's grouped product loops on the host, except on sm_90 and sm_100"
-    )
+def grouped_supports(card: Card) -> str | None:
+    if card.kind == "cpu" or card.arch // 10 in (9, 10):
+        return None
+    return "PyTorch's grouped product loops on the host, except on sm_90 and sm_100"
 
 
 def batched_supports(experts: int) -> str | None:
@@ -102,15 +107,15 @@ def batched_supports(experts: int) -> str | None:
 
 
 def peers(problem: str) -> list[Variant]:
-    torch: Any = {"arrays": "torch", "role": "peer"}
+    peer: dict[str, Any] = {"arrays": "torch", "role": "peer"}
     if problem == "moe_group":
-        return [Variant(group, name="torch", prepare=counts, **torch)]
+        return [Variant(group, name="torch", prepare=counts, **peer)]
     if problem == "moe_combine":
-        return [Variant(combine, name="torch", **torch), Variant(embedding_bag, **torch)]
+        return [Variant(combine, name="torch", **peer), Variant(embedding_bag, **peer)]
     if problem == "moe_layer":
-        narrow = torch | {"prepare": dequantised, "tolerance": BFLOAT16_TOLERANCE}
+        bfloat16: dict[str, Any] = {**peer, "prepare": dequantised, "tolerance": BFLOAT16_TOLERANCE}
         return [
-            Variant(grouped, name="torch", supports=grouped_supports, **narrow),
-            Variant(batched, name="torch_batched", supports=batched_supports, **narrow),
+            Variant(grouped, name="torch", supports=grouped_supports, **bfloat16),
+            Variant(batched, name="torch_batched", supports=batched_supports, **bfloat16),
         ]
     return []

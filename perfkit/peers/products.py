@@ -1,16 +1,18 @@
 """Other libraries' quantised products.
 
-PyTorch's two give no float32 result. So each runs twice: with its conversion, as a peer that the
-gate checks, and bare, as a probe. The bare time is the one to beat.
+Neither of PyTorch's two operators returns float32. So each runs twice: with a conversion, as a peer
+that the gate checks, and without one, as a probe. The probe's time is the one to beat.
 """
 
 from typing import Any
 
 import numpy as np
 
+from perfkit.driver import Card
 from perfkit.dtypes import BFLOAT16
 from perfkit.errors import why_not_importable
 from perfkit.kernels.gemm_i8_dequant import transposed
+from perfkit.peers import Tensor
 from perfkit.spec.tolerance import Tolerance
 from perfkit.spec.variant import Variant
 
@@ -18,65 +20,72 @@ from perfkit.spec.variant import Variant
 BFLOAT16_TOLERANCE = Tolerance(rtol=2**-7, rms=2**-5)
 
 
-def int4_layout(codes: Any, scales: Any, zeros: Any, x: Any) -> dict[str, np.ndarray]:
-    """PyTorch's weight is (unsigned code - 8) * scale + offset, with the even column high."""
+def int4_layout(
+    codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, x: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Repacks the inputs for PyTorch, whose weight is (unsigned code - 8) * scale + offset.
+
+    PyTorch expects the even column in the high nibble of each byte.
+    """
     import torch
 
     unsigned = codes.view(np.uint8) ^ 0x88
     swapped = torch.from_numpy(unsigned << 4 | unsigned >> 4).cuda()
-    figures = np.stack([scales.T, -(scales * zeros).T], axis=-1)
+    scales_and_offsets = np.stack([scales.T, -(scales * zeros).T], axis=-1)
     return {
         "packed": torch._convert_weight_to_int4pack(swapped, 8).cpu().numpy(),
-        "figures": np.ascontiguousarray(figures).astype(BFLOAT16),
+        "scales_and_offsets": np.ascontiguousarray(scales_and_offsets).astype(BFLOAT16),
         "x_16": x[None].astype(BFLOAT16),
     }
 
 
-def int4pack_only(packed: Any, figures: Any, x_16: Any, group: int) -> Any:
-    """The same call, leaving y in bfloat16."""
+def int4pack_only(packed: Tensor, scales_and_offsets: Tensor, x_16: Tensor, group: int) -> Tensor:
+    """torch._weight_int4pack_mm alone, which leaves y in bfloat16."""
     import torch
 
-    return torch._weight_int4pack_mm(x_16, packed, group, figures)
+    return torch._weight_int4pack_mm(x_16, packed, group, scales_and_offsets)
 
 
-def int4pack(packed: Any, figures: Any, x_16: Any, group: int) -> Any:
+def int4pack(packed: Tensor, scales_and_offsets: Tensor, x_16: Tensor, group: int) -> Tensor:
     """torch._weight_int4pack_mm, on an x that is already bfloat16, and then y to float32."""
-    return int4pack_only(packed, figures, x_16, group)[0].float()
+    return int4pack_only(packed, scales_and_offsets, x_16, group)[0].float()
 
 
-def int4_supports(card: Any, rows: int, cols: int) -> str | None:
+def int4_supports(card: Card, rows: int, cols: int) -> str | None:
     if card.kind != "gpu" or card.arch < 80:
         return "it needs sm_80 or later"
     return "it needs rows in eights and cols in 128s" if rows % 8 or cols % 128 else None
 
 
-def int_mm_only(a: Any, b_t: Any) -> Any:
-    """The same call without the scaling, leaving int32 sums."""
+def int_mm_only(a: Tensor, b_t: Tensor) -> Tensor:
+    """torch._int_mm alone, which leaves the int32 accumulators unscaled."""
     import torch
 
     return torch._int_mm(a, b_t.T)
 
 
-def int_mm(a: Any, b_t: Any, scale: float, column_scales: Any = None) -> Any:
+def int_mm(a: Tensor, b_t: Tensor, scale: float, column_scales: Tensor | None = None) -> Tensor:
     """torch._int_mm, which is cuBLASLt, and then the scaling as a launch of its own."""
     factor = float(scale) if column_scales is None else float(scale) * column_scales
     return int_mm_only(a, b_t) * factor
 
 
-def int_mm_supports(card: Any, m: int, n: int, k: int) -> str | None:
+def int_mm_supports(card: Card, m: int, n: int, k: int) -> str | None:
     if card.kind != "gpu":
         return "it needs a GPU"
     return "it needs m over 16, and n and k in eights" if m <= 16 or n % 8 or k % 8 else None
 
 
-def triton(a: Any, b_t: Any, scale: float, out: Any, column_scales: Any = None) -> None:
+def triton(
+    a: Tensor, b_t: Tensor, scale: float, out: Tensor, column_scales: Tensor | None = None
+) -> None:
     """A Triton kernel with the scaling fused, and its tile autotuned for each shape."""
     from perfkit.peers import triton_gemm
 
     triton_gemm.launch(a, b_t, scale, out, column_scales)
 
 
-def triton_supports(card: Any, m: int, n: int, k: int) -> str | None:
+def triton_supports(card: Card, m: int, n: int, k: int) -> str | None:
     if card.kind != "gpu":
         return "it needs a GPU"
     if max(m * n, m * k, n * k) >= 2**31:
@@ -86,13 +95,17 @@ def triton_supports(card: Any, m: int, n: int, k: int) -> str | None:
 
 def peers(problem: str) -> list[Variant]:
     if problem == "gemv_q4":
-        int4: Any = {"arrays": "torch", "prepare": int4_layout, "supports": int4_supports}
+        int4: dict[str, Any] = {
+            "arrays": "torch",
+            "prepare": int4_layout,
+            "supports": int4_supports,
+        }
         return [
             Variant(int4pack, name="torch", role="peer", tolerance=BFLOAT16_TOLERANCE, **int4),
             Variant(int4pack_only, role="probe", **int4),
         ]
     if problem == "gemm_i8_dequant":
-        int8: Any = {"arrays": "torch", "prepare": transposed}
+        int8: dict[str, Any] = {"arrays": "torch", "prepare": transposed}
         return [
             Variant(int_mm, name="torch", role="peer", supports=int_mm_supports, **int8),
             Variant(int_mm_only, role="probe", supports=int_mm_supports, **int8),

@@ -21,7 +21,10 @@ Times = dict[str, list[float]]
 
 
 def spin_times(cycles: Sequence[int]) -> dict[str, Any]:
-    """Microseconds by timer, for a kernel that spins for each count of cycles, and what failed."""
+    """Times a kernel that spins for each count of cycles, with each tool.
+
+    Returns the microseconds by timer, and the reason for each tool that failed.
+    """
     times: Times = {}
     missing = {}
     for name, tool in (("PyTorch and Triton", _pytorch), ("nvbench", _nvbench)):

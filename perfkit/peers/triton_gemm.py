@@ -1,12 +1,14 @@
 """An int8 GEMM in Triton, autotuned for each shape, with the scaling fused."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import triton
 import triton.language as tl
 from triton.testing import do_bench_cudagraph
 
-# Rows, columns and depth of a tile, then warps and stages.
+from perfkit.peers import Tensor
+
+# Each entry has BLOCK_M, BLOCK_N and BLOCK_K, then the warps, and then the pipeline stages.
 TILES = [
     (128, 256, 128, 8, 3),
     (128, 256, 128, 8, 4),
@@ -17,18 +19,20 @@ TILES = [
     (64, 32, 256, 4, 3),
 ]
 CONFIGS = [
-    triton.Config({"ROWS": rows, "COLS": cols, "DEPTH": depth}, num_warps=warps, num_stages=stages)
+    triton.Config(
+        {"BLOCK_M": rows, "BLOCK_N": cols, "BLOCK_K": depth}, num_warps=warps, num_stages=stages
+    )
     for rows, cols, depth, warps, stages in TILES
 ]
 
 
-def in_a_graph(launch: Any, quantiles: Any) -> Any:
+def in_a_graph(launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
     """The autotuner's own timer cannot tell short kernels apart, and then picks a poor tile."""
     return do_bench_cudagraph(launch, rep=2, quantiles=quantiles)
 
 
 @triton.autotune(CONFIGS, key=["m", "n", "k"], do_bench=in_a_graph)
-@triton.heuristics({"WHOLE": lambda given: given["k"] % given["DEPTH"] == 0})
+@triton.heuristics({"EVEN_K": lambda arguments: arguments["k"] % arguments["BLOCK_K"] == 0})
 @triton.jit
 def kernel(  # type: ignore[no-untyped-def]
     a,
@@ -39,39 +43,46 @@ def kernel(  # type: ignore[no-untyped-def]
     m,
     n,
     k,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    WHOLE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
 ):
-    # Tiles go in bands of eight rows, so that those in flight share much of A and B in L2.
-    down, across = tl.cdiv(m, ROWS), tl.cdiv(n, COLS)
-    y, x = tl.swizzle2d(tl.program_id(0) // across, tl.program_id(0) % across, down, across, 8)
-    rows, cols = y * ROWS + tl.arange(0, ROWS), x * COLS + tl.arange(0, COLS)
-    along = tl.arange(0, DEPTH)
-    left = a + (rows % m)[:, None] * k + along[None, :]
-    right = b_t + (cols % n)[None, :] * k + along[:, None]
-    sums = tl.zeros((ROWS, COLS), tl.int32)
-    for first in range(0, k, DEPTH):
-        if WHOLE:
-            ours, theirs = tl.load(left), tl.load(right)
+    # Tiles are swizzled in groups of 8 rows, so that those in flight share much of A and B in L2.
+    tiles_m = tl.cdiv(m, BLOCK_M)
+    tiles_n = tl.cdiv(n, BLOCK_N)
+    tile_m, tile_n = tl.swizzle2d(
+        tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n, tiles_m, tiles_n, 8
+    )
+    rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    cols = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    k_offsets = tl.arange(0, BLOCK_K)
+    a_pointers = a + (rows % m)[:, None] * k + k_offsets[None, :]
+    b_pointers = b_t + (cols % n)[None, :] * k + k_offsets[:, None]
+    accumulator = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+    for first in range(0, k, BLOCK_K):
+        if EVEN_K:
+            a_tile = tl.load(a_pointers)
+            b_tile = tl.load(b_pointers)
         else:
-            inside = along < k - first
-            ours, theirs = tl.load(left, inside[None, :], 0), tl.load(right, inside[:, None], 0)
-        sums = tl.dot(ours, theirs, sums, out_dtype=tl.int32)
-        left += DEPTH
-        right += DEPTH
+            inside = k_offsets < k - first
+            a_tile = tl.load(a_pointers, inside[None, :], 0)
+            b_tile = tl.load(b_pointers, inside[:, None], 0)
+        accumulator = tl.dot(a_tile, b_tile, accumulator, out_dtype=tl.int32)
+        a_pointers += BLOCK_K
+        b_pointers += BLOCK_K
     if column_scales is None:
-        scaled = sums.to(tl.float32) * scale
+        scaled = accumulator.to(tl.float32) * scale
     else:
-        scaled = sums.to(tl.float32) * (scale * tl.load(column_scales + cols % n))[None, :]
+        scaled = accumulator.to(tl.float32) * (scale * tl.load(column_scales + cols % n))[None, :]
     tl.store(out + rows[:, None] * n + cols[None, :], scaled, (rows < m)[:, None] & (cols < n))
 
 
-def launch(a: Any, b_t: Any, scale: float, out: Any, column_scales: Any) -> None:
-    (m, k), n = a.shape, len(b_t)
+def launch(a: Tensor, b_t: Tensor, scale: float, out: Tensor, column_scales: Tensor | None) -> None:
+    m, k = a.shape
+    n = len(b_t)
 
     def grid(tile: dict[str, int]) -> tuple[int]:
-        return (triton.cdiv(m, tile["ROWS"]) * triton.cdiv(n, tile["COLS"]),)
+        return (triton.cdiv(m, tile["BLOCK_M"]) * triton.cdiv(n, tile["BLOCK_N"]),)
 
     kernel[grid](a, b_t, out, column_scales, float(scale), m, n, k)
