@@ -10,6 +10,7 @@ from perfkit.harness.check.judge import judge
 
 ROW_PROBLEMS = ("rms_norm", "softmax", "row_sum", "row_max")
 FLAT_PROBLEMS = ("scale", "silu_gate", "gelu_gate")
+# This has the problem's name and the variant's name for each of these problems' kernels.
 RUNGS = [
     (name, variant.name)
     for name in (*FLAT_PROBLEMS, *ROW_PROBLEMS)
@@ -36,10 +37,10 @@ def answer(variant, inputs, out_shape, skew=0):
     return np.ascontiguousarray(whole[..., skew:])
 
 
-def check(name, rung, shape, skew=0):
+def check(name, variant, shape, skew=0):
     problem, variants = pk.builtin(name)
     case = Case(problem, shape, seed=1)
-    got = answer(variants[rung], case.inputs, case.outputs["out"].shape, skew)
+    got = answer(variants[variant], case.inputs, case.outputs["out"].shape, skew)
     assert judge(case, {"out": got}, problem.tolerance)["error_ratio"] <= 1
 
 
@@ -62,10 +63,10 @@ def special_inputs(name, cols):
     return {"x": x} | (weights if name == "rms_norm" else {})
 
 
-def check_special(name, rung, cols, reference):
+def check_special(name, variant, cols, reference):
     """`reference` works in float32, as PyTorch does: where that overflows, so must we."""
     inputs = special_inputs(name, cols)
     with np.errstate(all="ignore"):
         want = reference(**inputs)
-    got = answer(pk.builtin(name)[1][rung], inputs, want.shape)
+    got = answer(pk.builtin(name)[1][variant], inputs, want.shape)
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4 if name == "row_sum" else 1e-12)

@@ -26,49 +26,53 @@ def shapes_of(name):
     return FLAT_SHAPES if name in FLAT_PROBLEMS else ROW_SHAPES
 
 
-def runnable(name, rung):
-    if reason := pk.builtin(name)[1][rung].supports(driver.card(), **shapes_of(name)[0]):
+def runnable(name, variant):
+    if reason := pk.builtin(name)[1][variant].supports(driver.card(), **shapes_of(name)[0]):
         pytest.skip(reason)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def compiled_together():
     wanted = (
-        pk.builtin(name)[1][rung].kernels(**s) for name, rung in RUNGS for s in shapes_of(name)
+        pk.builtin(name)[1][variant].kernels(**s)
+        for name, variant in RUNGS
+        for s in shapes_of(name)
     )
     arch = driver.card().arch
     compile_kernels([k for kernels in wanted for k in kernels if not k.why_not(arch)], arch)
 
 
-@pytest.mark.parametrize(("name", "rung"), RUNGS)
-def test_edge_shapes(name, rung):
-    runnable(name, rung)
+@pytest.mark.parametrize(("name", "variant"), RUNGS)
+def test_edge_shapes(name, variant):
+    runnable(name, variant)
     for shape in shapes_of(name):
-        check(name, rung, shape)
-    check(name, rung, {"n": 4096} if name in FLAT_PROBLEMS else {"rows": 5, "cols": 4100}, skew=1)
+        check(name, variant, shape)
+    check(
+        name, variant, {"n": 4096} if name in FLAT_PROBLEMS else {"rows": 5, "cols": 4100}, skew=1
+    )
 
 
-@pytest.mark.parametrize(("name", "rung"), [pair for pair in RUNGS if "tuned" in pair[1]])
-def test_edge_shapes_of_long_jobs(name, rung):
-    runnable(name, rung)
+@pytest.mark.parametrize(("name", "variant"), [pair for pair in RUNGS if "tuned" in pair[1]])
+def test_edge_shapes_of_long_jobs(name, variant):
+    runnable(name, variant)
     flat = [{"n": n} for n in (2**20 + 5, 2**22 + 5)]
     for shape in flat if name in FLAT_PROBLEMS else [{"rows": 1100, "cols": 4100}]:
-        check(name, rung, shape)
+        check(name, variant, shape)
 
 
-@pytest.mark.parametrize(("name", "rung"), [pair for pair in RUNGS if pair[0] != "scale"])
-def test_special_values_as_pytorch_gives_them(name, rung):
+@pytest.mark.parametrize(("name", "variant"), [pair for pair in RUNGS if pair[0] != "scale"])
+def test_special_values_as_pytorch_gives_them(name, variant):
     torch = pytest.importorskip("torch")
-    runnable(name, rung)
+    runnable(name, variant)
 
-    # PyTorch on the CPU is the yardstick, because its GPU rms_norm disagrees with itself: beside an
+    # PyTorch on the CPU is the reference, because its GPU rms_norm disagrees with itself: beside an
     # infinity it gives zeros in an aligned row, as the CPU does, and NaN in a ragged one.
     def reference(**inputs):
         tensors = {k: torch.tensor(v) for k, v in inputs.items() if isinstance(v, np.ndarray)}
         return pytorch.FUNCTIONS[name](**inputs | tensors).numpy()
 
     for cols in (100, 1028, 4099, 200_000) if name in ROW_PROBLEMS else (0,):
-        check_special(name, rung, cols, reference)
+        check_special(name, variant, cols, reference)
 
 
 @pytest.mark.parametrize("launch", [scale.dispatcher, scale.prebound])
@@ -98,8 +102,8 @@ def test_a_lone_row_is_normed_in_place():
     np.testing.assert_allclose(array.copy_to_host(), rms_norm.reference(x, weight, 1e-6), 1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name, rung in RUNGS if rung == "tuned_pdl"])
-def test_pdl_rung_waits_for_the_launch_that_writes_its_input(name):
+@pytest.mark.parametrize("name", [name for name, variant in RUNGS if variant == "tuned_pdl"])
+def test_pdl_variant_waits_for_the_launch_that_writes_its_input(name):
     runnable(name, "tuned_pdl")
     problem, variants = pk.builtin(name)
     for shape in shapes_of(name)[-4:]:
@@ -135,21 +139,23 @@ def repeated(pattern, times):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "rung"), RUNGS)
-def test_more_than_two_to_the_31_elements(name, rung):
+@pytest.mark.parametrize(("name", "variant"), RUNGS)
+def test_more_than_two_to_the_31_elements(name, variant):
     """The input repeats with an odd period, so an index that wraps breaks the output's period."""
-    runnable(name, rung)
+    runnable(name, variant)
     if driver.card().memory_bytes < 32e9:
         pytest.skip("needs 32 GB")
     problem, variants = pk.builtin(name)
     shapes = [{"n": 4_100_012}] if name in FLAT_PROBLEMS else [{"rows": 1001, "cols": 4096}]
-    shapes += [{"rows": 4_100_001, "cols": 1}] if name in ROW_PROBLEMS and rung == "tuned" else []
+    shapes += (
+        [{"rows": 4_100_001, "cols": 1}] if name in ROW_PROBLEMS and variant == "tuned" else []
+    )
     for shape in shapes:
         case = Case(problem, shape, seed=0)
         arrays = {k: repeated(v, 1 if k == "weight" else 525)[0] for k, v in case.arrays.items()}
         out, jobs = repeated(np.full(case.outputs["out"].shape, np.nan, "f4"), 525)
         assert max(array.size for array in arrays.values()) > 2**31
-        variants[rung](**case.inputs | arrays, out=out)
+        variants[variant](**case.inputs | arrays, out=out)
         assert set(gpu.current().differences(jobs)) == {-1}
         last = out[len(out) // 525 * 524 :].copy_to_host()
         assert judge(case, {"out": last}, problem.tolerance)["error_ratio"] <= 1

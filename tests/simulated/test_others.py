@@ -35,7 +35,7 @@ def test_roof_kernels_do_the_work_that_they_are_credited_with():
     source, target = aligned(utility_kernels.TILE_BYTES), aligned(utility_kernels.TILE_BYTES)
     utility_kernels.fill_varied().over(1, source.ctypes.data).bind()()
     assert len(np.unique(source.view(np.int64))) == utility_kernels.TILE_BYTES // 8
-    utility_kernels.stream_bytes(True, utility_kernels.RUNS).over(
+    utility_kernels.stream_bytes(True, utility_kernels.VECTORS).over(
         1, target.ctypes.data, source.ctypes.data
     ).bind()()
     assert (target == source).all()
@@ -44,7 +44,7 @@ def test_roof_kernels_do_the_work_that_they_are_credited_with():
     assert out[0] == sum(range(utility_kernels.CHAINS)) + 2 * utility_kernels.FMAS_PER_STEP
 
 
-@pytest.mark.parametrize("loop", [tensor_roof.warp_loop, tensor_roof.group_loop])
+@pytest.mark.parametrize("loop", [tensor_roof.warp_loop, tensor_roof.warpgroup_loop])
 @pytest.mark.parametrize("unit", tensor_roof.UNITS)
 def test_each_step_of_a_tensor_loop_adds_products_of_varied_bits(loop, unit, monkeypatch):
     monkeypatch.setattr(tensor_roof, "CHAINS", 1)
@@ -56,7 +56,7 @@ def test_each_step_of_a_tensor_loop_adds_products_of_varied_bits(loop, unit, mon
 
 
 @pytest.mark.parametrize("released", [0, 1])
-def test_hold_gives_up_only_if_never_released(released):
+def test_the_blocking_kernel_gives_up_only_if_never_released(released):
     flags = np.array([released, 0], np.uint8)
     utility_kernels.block_stream().over(1, flags.ctypes.data, 1_000_000).bind()()
     assert flags[1] == 1 - released
@@ -81,7 +81,7 @@ def test_sum_in_pieces():
     assert (out == x.sum(axis=1)).all()
 
 
-def test_a_yardstick_block_doubles_its_tile():
+def test_a_calibration_block_doubles_its_tile():
     x, out = (aligned(4 * calibration.TILE).view("f4") for _ in range(2))
     x[:] = np.arange(len(x))
     calibration.double_again().over(1, view_of(x), view_of(out)).bind()()

@@ -4,18 +4,18 @@ from kernel_checks import FLAT_PROBLEMS, RUNGS, check, check_special
 
 import perfkit as pk
 
-TUNED = [(name, rung) for name, rung in RUNGS if rung == "tuned"]
+TUNED = [(name, variant) for name, variant in RUNGS if variant == "tuned"]
 TUNED_ROWS = [name for name, _ in TUNED if name not in FLAT_PROBLEMS]
 
 
-@pytest.mark.parametrize(("name", "rung"), RUNGS)
-def test_ragged(name, rung):
-    check(name, rung, {"n": 1031} if name in FLAT_PROBLEMS else {"rows": 1, "cols": 1036})
+@pytest.mark.parametrize(("name", "variant"), RUNGS)
+def test_ragged(name, variant):
+    check(name, variant, {"n": 1031} if name in FLAT_PROBLEMS else {"rows": 1, "cols": 1036})
 
 
-@pytest.mark.parametrize(("name", "rung"), [*TUNED, ("scale", "prebound")])
-def test_unaligned_view(name, rung):
-    check(name, rung, {"n": 70} if name in FLAT_PROBLEMS else {"rows": 2, "cols": 132}, skew=1)
+@pytest.mark.parametrize(("name", "variant"), [*TUNED, ("scale", "prebound")])
+def test_unaligned_view(name, variant):
+    check(name, variant, {"n": 70} if name in FLAT_PROBLEMS else {"rows": 2, "cols": 132}, skew=1)
 
 
 @pytest.mark.parametrize("name", TUNED_ROWS)
@@ -24,12 +24,12 @@ def test_narrow_rows_and_full_tiles(name, rows, cols):
     check(name, "tuned", {"rows": rows, "cols": cols})
 
 
-@pytest.mark.parametrize(("name", "rung"), TUNED)
-def test_special_values(name, rung):
-    check_special(name, rung, 12, pk.builtin(name)[0].reference)
+@pytest.mark.parametrize(("name", "variant"), TUNED)
+def test_special_values(name, variant):
+    check_special(name, variant, 12, pk.builtin(name)[0].reference)
 
 
-def test_looking_ahead_stays_inside_the_matrix(monkeypatch):
+def test_the_prefetch_of_a_later_row_stays_inside_the_matrix(monkeypatch):
     from perfkit.kernels.parts import rowwise
 
     monkeypatch.setattr(rowwise, "WAVE_FLOATS", 1024)
