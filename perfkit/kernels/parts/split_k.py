@@ -1,17 +1,21 @@
-"""How the tuned GEMVs share out a matrix: a team of warps owns a strip of 16 rows.
+"""Split-K for the tuned GEMVs: a group of warps computes an output tile of 16 rows.
 
-The warps take the strip's tiles in turn, and then add up their sums. A team is one block, or a
-cluster of blocks where whole strips would give some multiprocessors far more work than others.
+Those rows' weights are cut along k into weight tiles. The group's warps take the weight tiles round
+robin, and the epilogue adds up their accumulators. A split-K group is one block. It is a cluster of
+blocks where whole output tiles would give some SMs far more work than others.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from perfkit import driver
 from perfkit.lang import (
+    DeviceFunction,
     Kernel,
+    LocalArray,
+    Pointer,
     ceil_div,
     cuda,
     device_function,
@@ -24,138 +28,198 @@ from perfkit.lang import (
     u32,
 )
 
-ROWS = 16
-# Clusters do not pack as tightly as lone blocks, so they can count on only this share of a card.
-PACKING = 0.92
+TILE_ROWS = 16
+MBARRIER_BYTES = 8
+# Clusters of three or more blocks pack less tightly, so they can count on this share of the SMs.
+CLUSTER_PACKING = 0.92
+# A kernel's launch bounds never ask for more blocks per SM than this.
+MAX_BLOCKS_PER_SM = 8
+# Blocks shrink to fit the grid into one wave, as long as each may still have this many warps.
+MIN_WARPS_FOR_ONE_WAVE = 4
+# A grid of several waves is sized for this many blocks per SM, by whether its warps loop over k.
+BLOCKS_PER_SM_LOOPING = 4
+BLOCKS_PER_SM_SINGLE_TILE = 2
 
 
-class Team(NamedTuple):
-    """`cluster` blocks of `warps`. `resident` blocks must fit a multiprocessor at once."""
+class SplitKGroup(NamedTuple):
+    """The warps that compute one output tile: `cluster` blocks of `warps` each."""
 
     warps: int
-    resident: int
+    min_blocks_per_sm: int
     cluster: int = 1
 
     def __str__(self) -> str:
-        return f"{self.cluster} x {self.warps} warps, {self.resident} resident"
+        return f"{self.cluster} x {self.warps} warps, {self.min_blocks_per_sm} blocks per SM"
 
     @property
-    def size(self) -> int:
+    def total_warps(self) -> int:
         return self.cluster * self.warps
 
     def grid(self, rows: int) -> int:
-        return ceil_div(rows, ROWS) * self.cluster
+        return ceil_div(rows, TILE_ROWS) * self.cluster
 
 
-def cluster_for(rows: int, tiles: int, columns: int, pdl: bool) -> int:
-    """The smallest size that leaves the busiest multiprocessor the least, if strips are few.
+class ClusterRule(NamedTuple):
+    """Clusters of these `sizes` pay off if output tiles are few, and each has enough work."""
 
-    Several columns make instructions the limit, and then a finer balance is worth a third block.
-    Under PDL even a short strip is worth two: lone blocks pile up on the multiprocessors that fall
-    free first.
+    max_output_tiles_per_sm: float
+    min_k_tiles: int
+    sizes: tuple[int, ...]
+
+
+# The key is (pdl, several activation columns). Several columns make instructions the limit, and a
+# finer balance is then worth a third block. Under PDL even a short k is worth two blocks, because
+# whole output tiles would pile up on the SMs that fall free first.
+CLUSTER_RULES = {
+    (False, False): ClusterRule(max_output_tiles_per_sm=2.5, min_k_tiles=12, sizes=(1, 2)),
+    (False, True): ClusterRule(max_output_tiles_per_sm=2.5, min_k_tiles=12, sizes=(1, 2, 3)),
+    (True, False): ClusterRule(max_output_tiles_per_sm=4, min_k_tiles=4, sizes=(2,)),
+    (True, True): ClusterRule(max_output_tiles_per_sm=2.5, min_k_tiles=4, sizes=(2,)),
+}
+
+
+def choose_cluster(rows: int, k_tiles: int, columns: int, pdl: bool) -> int:
+    """Returns the smallest allowed cluster size that gives the busiest SM the least work.
+
+    `k_tiles` counts the weight tiles along k, and `columns` the activation vectors.
     """
-    strips, processors = ceil_div(rows, ROWS), driver.processors()
-    few = strips <= (4 if pdl and columns == 1 else 2.5) * processors
-    if driver.arch() < 90 or not few or tiles < (4 if pdl else 12):
+    rule = CLUSTER_RULES[pdl, columns > 1]
+    output_tiles = ceil_div(rows, TILE_ROWS)
+    sms = driver.processors()
+    pays_off = output_tiles <= rule.max_output_tiles_per_sm * sms and k_tiles >= rule.min_k_tiles
+    if driver.arch() < 90 or not pays_off:
         return 1
 
-    def busiest(size: int) -> float:
-        return math.ceil(strips * size / processors / (1 if size < 3 else PACKING)) / size
+    def tiles_on_busiest_sm(size: int) -> float:
+        packing = 1 if size < 3 else CLUSTER_PACKING
+        return math.ceil(output_tiles * size / sms / packing) / size
 
-    return 2 if pdl else min(range(1, 3 if columns == 1 else 4), key=busiest)
+    return min(rule.sizes, key=tiles_on_busiest_sm)
 
 
-def team_for(rows: int, tiles: int, cluster: int, room: int, room_once: int) -> Team:
-    """A warp for each tile if the registers allow. Else all blocks run at once if they can, since a
-    few too many would take a whole further turn.
+def choose_group(
+    rows: int, k_tiles: int, cluster: int, *, warps_per_sm: int, single_tile_warps_per_sm: int
+) -> SplitKGroup:
+    """Gives each weight tile a warp of its own, if the registers allow.
 
-    A multiprocessor has `room` for so many warps that loop, and `room_once` for those that do not.
+    Otherwise uses few enough warps for the whole grid to be resident in one wave, if it can,
+    because a small second wave costs as much as a full one. An SM's registers hold `warps_per_sm`
+    warps that loop over k, or `single_tile_warps_per_sm` warps that take one tile each.
     """
-    each, share = (
-        ceil_div(tiles, cluster),
-        ceil_div(ceil_div(rows, ROWS) * cluster, driver.processors()),
-    )
-    if tiles % cluster == 0 and each * (share if cluster > 1 else min(share, 2)) <= room_once:
-        return Team(each, min(room_once // each, 8), cluster)
-    warps = ceil_div(each, ceil_div(each, room // (share if 4 * share <= room else 4)))
-    return Team(warps, min(room // warps, 8), cluster)
+    tiles_per_block = ceil_div(k_tiles, cluster)
+    one_wave_blocks_per_sm = ceil_div(ceil_div(rows, TILE_ROWS) * cluster, driver.processors())
+
+    def group(warps: int, sm_capacity: int) -> SplitKGroup:
+        return SplitKGroup(warps, min(sm_capacity // warps, MAX_BLOCKS_PER_SM), cluster)
+
+    blocks_per_sm = one_wave_blocks_per_sm
+    if cluster == 1:
+        blocks_per_sm = min(blocks_per_sm, BLOCKS_PER_SM_SINGLE_TILE)
+    if k_tiles % cluster == 0 and tiles_per_block * blocks_per_sm <= single_tile_warps_per_sm:
+        return group(tiles_per_block, single_tile_warps_per_sm)
+
+    max_warps = warps_per_sm // one_wave_blocks_per_sm
+    if max_warps < MIN_WARPS_FOR_ONE_WAVE:
+        max_warps = warps_per_sm // BLOCKS_PER_SM_LOOPING
+    iterations = ceil_div(tiles_per_block, max_warps)
+    fewest_warps = ceil_div(tiles_per_block, iterations)
+    return group(fewest_warps, warps_per_sm)
 
 
-class Access(NamedTuple):
-    """Device functions for one team. All of its threads must call each, in this order.
+class GroupFunctions(NamedTuple):
+    """A split-K group's device functions. All of its threads must call each, in this order.
 
-    place(): the strip, and this warp's first tile. There may be no such tile.
-    prepare(): opens the way between a cluster's blocks.
-    finish(totals, out, rows, pitch): lane 4g + t has rows g and g + 8 of each column in `totals`.
+    locate(): returns the output tile, and this warp's first tile along k, which may not exist.
+    init_cluster(): sets up the mbarrier through which a cluster's blocks send their results.
+    epilogue(accumulators, out, rows, pitch): reduces over the group, and stores the output tile.
+        Lane 4g + t has its parts of rows g and g + 8 of column c in accumulators 2c and 2c + 1.
     """
 
-    place: Any
-    prepare: Any
-    finish: Any
+    locate: DeviceFunction
+    init_cluster: DeviceFunction
+    epilogue: DeviceFunction
 
 
 @functools.cache
-def access(team: Team, columns: int) -> Access:
-    """The cluster's last block receives the others' sums, behind a barrier of 8 bytes."""
-    warps, _, cluster = team
-    outputs, last, quad_sum = ROWS * columns, cluster - 1, reductions.warp_reduce("sum", 4)
-    slot_count, turns = outputs * warps, ceil_div(outputs, 32 * warps)
+def group_functions(group: SplitKGroup, columns: int) -> GroupFunctions:
+    """In a cluster, the last block stores the output, and the others send it their partial sums.
+
+    Its dynamic shared memory holds an mbarrier, and then an output tile for each other block.
+    """
+    warps = group.warps
+    cluster = group.cluster
+    last_rank = cluster - 1
+    outputs = TILE_ROWS * columns
+    outputs_per_thread = ceil_div(outputs, 32 * warps)
+    partial_count = outputs * warps
+    quad_sum = reductions.warp_reduce("sum", 4)
 
     @device_function
-    def where() -> tuple[int, int]:
-        strip = i64(u32(ptx.block()) // u32(cluster))
-        return strip, ptx.block() - strip * cluster
+    def tile_and_rank() -> tuple[int, int]:
+        output_tile = i64(u32(ptx.block()) // u32(cluster))
+        return output_tile, ptx.block() - output_tile * cluster
 
     @device_function
-    def mailbox() -> int:
-        return ptx.cvta_shared(cuda.shared.array(0, u8, alignment=16), 0) if last else i32(0)
+    def mbarrier_address() -> int:
+        return ptx.cvta_shared(cuda.shared.array(0, u8, alignment=16), 0) if last_rank else i32(0)
 
     @device_function
-    def place() -> tuple[int, int]:
-        strip, rank = where()
-        return strip, (ptx.thread() >> 5) * cluster + rank
+    def locate() -> tuple[int, int]:
+        output_tile, rank = tile_and_rank()
+        return output_tile, (ptx.thread() >> 5) * cluster + rank
 
     @device_function
-    def prepare() -> None:
-        if last:
-            if ptx.thread() == 0 and where()[1] == last:
-                ptx.mbarrier_init(mailbox(), 1)
-                ptx.mbarrier_arrive_expect_tx(mailbox(), 4 * outputs * last)
+    def init_cluster() -> None:
+        if last_rank:
+            if ptx.thread() == 0 and tile_and_rank()[1] == last_rank:
+                ptx.mbarrier_init(mbarrier_address(), 1)
+                ptx.mbarrier_arrive_expect_tx(mbarrier_address(), 4 * outputs * last_rank)
             ptx.barrier_cluster_arrive()
 
     @device_function
-    def finish(totals: Any, out: Any, rows: int, pitch: int) -> None:
-        slots, (strip, rank), mail = cuda.shared.array(slot_count, f32), where(), mailbox()
-        lane, warp = ptx.thread() & 31, ptx.thread() >> 5
+    def epilogue(accumulators: LocalArray, out: Pointer, rows: int, pitch: int) -> None:
+        partials = cuda.shared.array(partial_count, f32)  # Its axes are warp, column and row.
+        output_tile, rank = tile_and_rank()
+        mbarrier = mbarrier_address()
+        lane = ptx.thread() & 31
+        warp = ptx.thread() >> 5
         for i in range(2 * columns):
             at = warp * outputs + 8 * i + (lane >> 2)
-            ptx.st_shared_f32_if(slots, at, quad_sum(totals[i]), lane & 3 == 0)
-        if last:
-            ptx.barrier_cluster_wait()
-        cuda.syncthreads()  # Every warp's sums are in place before any is read.
-        for turn in range(turns):
-            at = ptx.thread() + 32 * warps * turn
+            ptx.st_shared_f32_if(partials, at, quad_sum(accumulators[i]), lane & 3 == 0)
+        if last_rank:
+            ptx.barrier_cluster_wait()  # The mbarrier is initialised before any block sends to it.
+        cuda.syncthreads()  # Every warp's partial sums are stored before any is read.
+        for step in range(outputs_per_thread):
+            at = ptx.thread() + 32 * warps * step
             if at < outputs:
-                total, row, own = slots[at], ROWS * strip + (at & 15), mail + 8 + 4 * at
+                total = partials[at]
+                row = TILE_ROWS * output_tile + (at & 15)
+                slot = mbarrier + MBARRIER_BYTES + 4 * at
                 for other in range(1, warps):
-                    total += slots[other * outputs + at]
-                if rank < last:
-                    ptx.st_async_f32(last, own + 4 * outputs * rank, total, mail)
-                elif last:
-                    ptx.mbarrier_wait_cluster(mail, 0)
-                    for other in range(last):
-                        total += ptx.ld_shared_f32(own + 4 * outputs * other)
-                if rank == last and row < rows:
+                    total += partials[other * outputs + at]
+                if rank < last_rank:
+                    ptx.st_async_f32(last_rank, slot + 4 * outputs * rank, total, mbarrier)
+                elif last_rank:
+                    ptx.mbarrier_wait_cluster(mbarrier, 0)
+                    for other in range(last_rank):
+                        total += ptx.ld_shared_f32(slot + 4 * outputs * other)
+                if rank == last_rank and row < rows:
                     out[(at >> 4) * pitch + row] = total
 
-    return Access(place, prepare, finish)
+    return GroupFunctions(locate, init_cluster, epilogue)
 
 
-def kernel(fn: Callable[..., None], team: Team, columns: int, pdl: bool) -> Kernel:
-    mail = 8 + 4 * ROWS * columns * (team.cluster - 1) if team.cluster > 1 else 0
-    launch: dict[str, Any] = {
-        "min_blocks_per_sm": team.resident,
-        "cluster": team.cluster,
-        "pdl": pdl,
-    }
-    return Kernel(fn, 32 * team.warps, min_arch=80, shared_bytes=mail, **launch)
+def kernel(fn: Callable[..., None], group: SplitKGroup, columns: int, pdl: bool) -> Kernel:
+    """Makes a kernel of `fn`, with the launch settings that `group_functions` needs."""
+    shared_bytes = 0
+    if group.cluster > 1:
+        shared_bytes = MBARRIER_BYTES + 4 * TILE_ROWS * columns * (group.cluster - 1)
+    return Kernel(
+        fn,
+        32 * group.warps,
+        min_arch=80,
+        min_blocks_per_sm=group.min_blocks_per_sm,
+        shared_bytes=shared_bytes,
+        pdl=pdl,
+        cluster=group.cluster,
+    )

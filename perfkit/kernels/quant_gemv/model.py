@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,10 +15,20 @@ from perfkit.kernels.quant_gemv import problems
 from perfkit.kernels.quant_gemv.formats import FORMATS
 from perfkit.spec.problem import Problem
 
+if TYPE_CHECKING:
+    from gguf import ReaderTensor
+
 COLUMNS = ["name", "type", "n", "k", "bytes", "use"]
-TIMED, OTHER_TYPE, EXPERTS = "timed", "a matrix of another type", "experts, or more than a matrix"
-LOOKUP, VECTOR = "a table that is only looked up", "a vector"
-# The layers of Qwen3-4B: n and k.
+Row = tuple[str, str, int, int, int, str]
+
+# These are the values of the column `use`.
+TIMED = "timed"
+OTHER_TYPE = "a matrix of another type"
+EXPERTS = "experts, or more than a matrix"
+LOOKUP = "a table that is only looked up"
+VECTOR = "a vector"
+
+# The made-up model has the shapes of Qwen3-4B. Each matrix of a layer is given as (n, k).
 LAYER = {
     "attn_q": (4096, 2560),
     "attn_k": (1024, 2560),
@@ -28,29 +38,31 @@ LAYER = {
     "ffn_up": (9728, 2560),
     "ffn_down": (2560, 9728),
 }
-LAYERS, VOCABULARY = 36, 151936
+LAYERS = 36
+VOCABULARY = 151936
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """`tensors` has a row for every tensor, and its `use` says why one is not timed.
+    """A model's tensors.
 
-    `name` is the file's, and is empty for the made-up model.
+    name: the file's name. It is empty for the made-up model.
+    tensors: a row for every tensor. The column `use` says that it is timed, or why it is not.
     """
 
     name: str
     tensors: pd.DataFrame
-    # The file's tensors, mapped and not yet read.
+    # The file's tensors are memory-mapped, so only those that are used are read.
     _data: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
 
-    def __fingerprint__(self) -> Any:
+    def __fingerprint__(self) -> object:
         return self.name, self.tensors.to_csv(lineterminator="\n")
 
     def sweeps(self) -> Iterator[tuple[str, Problem, list[dict[str, int]]]]:
-        """For each type that is timed: its built-in problem's name, the problem, and its shapes."""
+        """Yields, for each timed type, its built-in problem's name, the problem, and its shapes."""
         timed = self.tensors[self.tensors["use"] == TIMED]
-        for kind, own in timed.groupby("type", sort=False):
-            shapes = own[["n", "k"]].drop_duplicates().to_dict("records")
+        for kind, matrices in timed.groupby("type", sort=False):
+            shapes = matrices[["n", "k"]].drop_duplicates().to_dict("records")
             yield f"gemv_{kind}", self._problem(kind), shapes
 
     def _problem(self, kind: str) -> Problem:
@@ -65,12 +77,12 @@ class Model:
             return {"weights": np.array(weights).reshape(n, -1), **activations}
 
         random = problems.problem(FORMATS[kind])
-        # A name of its own, so that no recording of random weights can pass for this file's.
+        # The problem is renamed, so that no recording of random weights can pass for this file's.
         return replace(random, name=f"{kind} of the model", inputs=inputs) if self.name else random
 
 
 def load_model(path: str | os.PathLike[str] = "") -> Model:
-    """A GGUF file, which is mapped rather than read. With no path, a 4B model of random weights."""
+    """Memory-maps a GGUF file. With no path, it returns a 4B model of random weights."""
     if not os.fspath(path):
         return Model("", pd.DataFrame(list(_made_up()), columns=COLUMNS))
     file = Path(os.path.expanduser(path))
@@ -80,11 +92,11 @@ def load_model(path: str | os.PathLike[str] = "") -> Model:
     return Model(file.name, rows, {tensor.name: tensor.data for tensor in tensors})
 
 
-def _tensors_of(file: Path) -> list[Any]:
+def _tensors_of(file: Path) -> list["ReaderTensor"]:
     import gguf
 
     class Reader(gguf.GGUFReader):
-        """gguf's own reads on past the file's end, for as long as a damaged count says."""
+        """Stops at the file's end. gguf's own reader goes on as far as a damaged count says."""
 
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
             found = super()._get(offset, dtype, count, override_order)
@@ -110,14 +122,16 @@ def _tensors_of(file: Path) -> list[Any]:
         f"is one of {parts} parts: join them with llama-gguf-split --merge": parts not in (0, 1),
         "holds no tensors": not reader.tensors,
     }
-    for fault in (fault for fault, found in faults.items() if found):
-        raise UsageError(f"{file.name} {fault}.")
+    for fault, found in faults.items():
+        if found:
+            raise UsageError(f"{file.name} {fault}.")
     return reader.tensors
 
 
-def _row(tensor: Any, tied: bool) -> tuple[Any, ...]:
-    """`tied` says that there is no output matrix but the embedding table."""
-    (k, n, *more), kind = [*map(int, tensor.shape), 1, 1], tensor.tensor_type.name.lower()
+def _row(tensor: "ReaderTensor", tied: bool) -> Row:
+    """`tied` says that the embedding table also serves as the output matrix."""
+    k, n, *more = [*map(int, tensor.shape), 1, 1]
+    kind = tensor.tensor_type.name.lower()
     table = tensor.name.endswith(("_embd.weight", "token_types.weight"))
     if any(size > 1 for size in more):
         use = EXPERTS
@@ -130,8 +144,8 @@ def _row(tensor: Any, tied: bool) -> tuple[Any, ...]:
     return tensor.name, kind, n, k, int(tensor.n_bytes), use
 
 
-def _made_up() -> Iterator[tuple[Any, ...]]:
-    """Mixed much as llama.cpp's Q4_K_M is: q6_k for the output, and for half of two matrices."""
+def _made_up() -> Iterator[Row]:
+    """Much as in llama.cpp's Q4_K_M, the output and half of attn_v and ffn_down are q6_k."""
     found = [("token_embd.weight", "q6_k", VOCABULARY, LAYER["attn_q"][1])]
     for layer in range(LAYERS):
         for name, (n, k) in LAYER.items():

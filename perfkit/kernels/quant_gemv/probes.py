@@ -1,9 +1,7 @@
 """Kernels that do only a part of the work, to show where the time goes.
 
-Each folds all that it loads into one word, on which a store depends, so no load can be dropped.
+Each folds all that it loads into a checksum, on which a store depends, so no load can be dropped.
 """
-
-from typing import Any
 
 import numpy as np
 
@@ -12,18 +10,35 @@ from perfkit.kernels.parts import traffic
 from perfkit.kernels.parts.traffic import RARE
 from perfkit.kernels.parts.variants import planned_variant
 from perfkit.kernels.quant_gemv import template
-from perfkit.kernels.quant_gemv.formats import FORMATS, Format, units_in
-from perfkit.lang import Kernel, Launch, Words, ceil_div, i32, launcher, ptx, specialized
+from perfkit.kernels.quant_gemv.formats import FORMATS, Format, super_blocks_in
+from perfkit.kernels.quant_gemv.problems import Sizes
+from perfkit.lang import (
+    Array,
+    Kernel,
+    Launch,
+    Stream,
+    Words,
+    ceil_div,
+    i32,
+    launcher,
+    ptx,
+    specialized,
+)
 from perfkit.spec.variant import Variant
 
 THREADS = 256
+WARPS = THREADS // 32
 Q5_K = FORMATS["q5_k"]
-UNIT_WORDS = Q5_K.unit_bytes // 4
+SUPER_BLOCK_WORDS = Q5_K.aligned_bytes // 4
+# A q5_k super-block has a header of four words, eight words of fifth bits, and then its nibbles.
+FIFTH_BITS_AT = 4
+NIBBLES_AT = 12
+NIBBLE_WORDS = 32
 
 
 def read_floor(form: Format) -> Variant:
     @launcher
-    def read_floor(weights: View, out: View) -> Launch:
+    def read_floor(weights: Array, out: Array, stream: Stream = None) -> Launch:
         """Reads the weights' GGUF bytes in one flat sweep, and does nothing with them."""
         return traffic.flat_read(weights, out)
 
@@ -42,49 +57,60 @@ def read_floor(form: Format) -> Variant:
 
 
 @specialized
-def walk_rows(own_pattern: bool, head: bool, reduces: bool) -> Kernel:
-    """A warp walks along a row of q5_k units: straight through, or as `default` does."""
+def q5_k_gemv_loads(like_default: bool, header: bool, reduces: bool) -> Kernel:
+    """A warp loads a row of q5_k super-blocks, 16 bytes for each lane at a time.
 
-    def kernel(units: Words, out: Words, n: int, count: int) -> None:
-        lane, row = ptx.thread() & 31, ptx.block() * (THREADS // 32) + (ptx.thread() >> 5)
-        first, mixed = min(row, n - 1) * count * UNIT_WORDS, i32(0)
-        for word in range(4 * lane, count * (32 if own_pattern else UNIT_WORDS), 128):
-            unit = first + (word >> 5) * UNIT_WORDS
-            a, b, c, d = ptx.ld_v4_b32(
-                units, unit + 12 + (word & 31) if own_pattern else first + word, True
-            )
-            mixed = i32(mixed + (a ^ b ^ c ^ d))
-            if own_pattern and head:
-                a, b, c, d = ptx.ld_v4_b32(units, unit, True)
-                e, f, g, h = ptx.ld_v4_b32(units, unit + 4 + (word & 7), True)
-                mixed = i32(mixed + (a ^ b ^ c ^ d) + (e ^ f ^ g ^ h))
-        for step in range(5 if reduces else 0):
-            mixed = i32(mixed + ptx.shfl_bfly_b32(mixed, 1 << step))
-        if row < n and (lane == 0 if reduces else mixed == RARE):
-            out[row] = mixed
+    like_default: it loads the nibbles in the pattern of `default`, and not the row straight on.
+    header: in that pattern, it also loads each super-block's header and fifth bits.
+    reduces: it ends with a warp reduction and a store.
+    """
+    words_walked = NIBBLE_WORDS if like_default else SUPER_BLOCK_WORDS
+
+    def kernel(blocks: Words, out: Words, n: int, blocks_per_row: int) -> None:
+        lane = ptx.thread() & 31
+        row = ptx.block() * WARPS + (ptx.thread() >> 5)
+        row_start = min(row, n - 1) * blocks_per_row * SUPER_BLOCK_WORDS
+        checksum = i32(0)
+        for word in range(4 * lane, blocks_per_row * words_walked, 4 * 32):
+            block_start = row_start + (word >> 5) * SUPER_BLOCK_WORDS
+            index = block_start + NIBBLES_AT + (word & 31) if like_default else row_start + word
+            a, b, c, d = ptx.ld_v4_b32(blocks, index, True)
+            checksum = i32(checksum + (a ^ b ^ c ^ d))
+            if like_default and header:
+                a, b, c, d = ptx.ld_v4_b32(blocks, block_start, True)
+                e, f, g, h = ptx.ld_v4_b32(blocks, block_start + FIFTH_BITS_AT + (word & 7), True)
+                checksum = i32(checksum + (a ^ b ^ c ^ d) + (e ^ f ^ g ^ h))
+        if reduces:
+            for step in range(5):
+                checksum = i32(checksum + ptx.shfl_bfly_b32(checksum, 1 << step))
+        if row < n and (lane == 0 if reduces else checksum == RARE):
+            out[row] = checksum
 
     return Kernel(kernel, THREADS)
 
 
+def _probe(name: str, about: str, *, like_default: bool, header: bool, reduces: bool) -> Variant:
+    def plan(units: View, _: template.Activations, out: View, sizes: Sizes) -> Launch:
+        kernel = q5_k_gemv_loads(like_default, header, reduces)
+        return kernel.over(ceil_div(sizes.n, WARPS), units, out, sizes.n, super_blocks_in(sizes.k))
+
+    def bytes_read(n: int, k: int) -> int:
+        return n * super_blocks_in(k) * 4 * (SUPER_BLOCK_WORDS if header else NIBBLE_WORDS)
+
+    return template.checked_variant(
+        Q5_K, plan, name=name, about=about, role="probe", bytes=bytes_read
+    )
+
+
 def cut_down() -> list[Variant]:
-    """Probes for `gemv_q5_k`, each a step on the way from a plain read to `default`."""
-
-    def probe(name: str, flags: tuple[bool, bool, bool], about: str) -> Variant:
-        def plan(units: View, *rest: Any) -> Launch:
-            *_, out, n, k, _ = rest
-            return walk_rows(*flags).over(ceil_div(n, THREADS // 32), units, out, n, units_in(k))
-
-        read = Q5_K.unit_bytes if flags[1] else 128
-        settings = {"role": "probe", "bytes": lambda n, k: n * units_in(k) * read}
-        return template.on_units(Q5_K, plan, name=name, about=about, **settings)
-
+    """Returns probes for `gemv_q5_k`, each a step on the way from a plain read to `default`."""
+    loads = "A warp loads its row, 16 bytes for each lane at a time."
+    loads_shuffle = "A warp loads its row, and ends with a warp reduction and a store."
+    no_head = "Loads the nibbles as the kernel does, and nothing else."
+    loads_only = "Loads all of the weights as the kernel does, and decodes nothing."
     return [
-        probe("loads", (False, True, False), "A warp fetches its row, 16 bytes a lane at a time."),
-        probe(
-            "loads_shuffle", (False, True, True), "The same, then a 32-lane reduction and a store."
-        ),
-        probe("no_head", (True, False, True), "The kernel's own loads of nibbles, and no others."),
-        probe(
-            "loads_only", (True, True, True), "All the kernel's loads of weights, with no decoding."
-        ),
+        _probe("loads", loads, like_default=False, header=True, reduces=False),
+        _probe("loads_shuffle", loads_shuffle, like_default=False, header=True, reduces=True),
+        _probe("no_head", no_head, like_default=True, header=False, reduces=True),
+        _probe("loads_only", loads_only, like_default=True, header=True, reduces=True),
     ]

@@ -1,6 +1,6 @@
 """The four problems, and the checks that all of their kernels share."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,15 +12,24 @@ from perfkit.kernels.quant_gemv.formats import Format, in_slices, random_weights
 from perfkit.spec.problem import Output, Problem
 from perfkit.spec.tolerance import Tolerance
 
-MOST_COLUMNS = 4
-PADDING = 3
+MAX_COLUMNS = 4
+# Each row of `out` is padded by this many floats, so a kernel that ignores the pitch fails.
+ROW_PADDING = 3
+
+
+class Sizes(NamedTuple):
+    """The weights are n by k, and there are m activation vectors."""
+
+    n: int
+    k: int
+    m: int
 
 
 def check_shape(form: Format, n: int, k: int, m: int) -> None:
     quantize_q8.require_whole_blocks(k, form.block, f" for {form}")
     operands.counts(n=n)
-    if not isinstance(m, int) or not 1 <= m <= MOST_COLUMNS:
-        raise UsageError(f"m must be from 1 to {MOST_COLUMNS}, not {m!r}.")
+    if not isinstance(m, int) or not 1 <= m <= MAX_COLUMNS:
+        raise UsageError(f"m must be from 1 to {MAX_COLUMNS}, not {m!r}.")
 
 
 def problem(form: Format) -> Problem:
@@ -32,31 +41,30 @@ def problem(form: Format) -> Problem:
     def reference(weights: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
         import gguf
 
-        kind, x = gguf.GGMLQuantizationType[form.name.upper()], codes * scales.repeat(32, axis=1)
+        kind = gguf.GGMLQuantizationType[form.name.upper()]
+        x = codes * scales.repeat(32, axis=1)
 
         def product(rows: np.ndarray) -> np.ndarray:
-            # As one long row: gguf works 16 rows at a time, too little for threads to share.
+            # gguf gets one long row, because its own steps of 16 rows are too short for threads.
             values = gguf.dequantize(rows.reshape(1, -1), kind).reshape(len(rows), -1)
             return np.einsum("nk,mk->nm", values.astype(np.float64), x)
 
         return in_slices(product, weights).T
 
-    # The default bytes are right: the weights at their GGUF size, the activations and the outputs.
+    # The default byte count is right: the weights at their GGUF size, activations and outputs.
     return Problem(
         f"gemv_{form}",
         inputs,
         reference,
         flops=lambda n, k, m: 2 * n * k * m,
-        outputs=lambda n: Output(np.float32, strides=(n + PADDING, 1)),
+        outputs=lambda n: Output(np.float32, strides=(n + ROW_PADDING, 1)),
         tolerance=Tolerance(atol=1e-4, peak=1e-4),
-        unit="none",  # The products are integer ones.
+        unit="none",  # The products are integer ones, so no floating-point roof applies.
     )
 
 
-def checked_sizes(
-    form: Format, codes: View, scales: View, sums: View, out: View
-) -> tuple[int, int, int]:
-    """n, k and m of a launch."""
+def checked_sizes(form: Format, codes: View, scales: View, sums: View, out: View) -> Sizes:
+    """Checks a launch's activations and output, and returns the sizes that they imply."""
     m, k = quantize_q8.checked_activations(codes, scales, sums)
     rows, n = operands.matrices(out=out)
     if rows != m:
@@ -64,7 +72,7 @@ def checked_sizes(
     check_shape(form, n, k, m)
     if codes.address % 16 or (scales.address | sums.address) % 8:
         raise UsageError("codes must start at a multiple of 16 bytes, and scales and sums of 8.")
-    return n, k, m
+    return Sizes(n, k, m)
 
 
 def check_packed(name: str, view: View, shape: tuple[int, ...]) -> None:
@@ -74,6 +82,7 @@ def check_packed(name: str, view: View, shape: tuple[int, ...]) -> None:
         )
 
 
-def example_arguments(n: int, k: int, m: int, **packed: tuple[int, ...]) -> dict[str, Any]:
+def example_arguments(n: int, k: int, m: int, **packed: tuple[int, ...]) -> dict[str, View]:
+    """`packed` gives the name and the shape of the variant's repacked weights."""
     weights = {name: placeholder(*shape, dtype=np.uint8) for name, shape in packed.items()}
     return {**weights, **quantize_q8.blank_activations(k, m), "out": placeholder(m, n)}
