@@ -1,7 +1,14 @@
 """y = W @ x in float32, where a weight is scale * (code - zero), for codes of 8 or of 4 bits.
 
-Each group of a row's columns has a scale and a zero. `problems` has the truth, `plain` the first
-two rungs, and `tensor` the tuned one.
+Each group of 32, 64 or 128 columns of a row has its own scale and zero.
+
+    row         A thread takes a row, so its warp's loads are not coalesced.
+    tiled       A warp takes a row with coalesced loads, and a block stages x in shared memory.
+    tuned       x is cut into four int8 digits for the tensor cores, with split-K.
+    tuned_pdl   The same kernel loads its weights while the previous launch ends.
+    read_floor  This probe only reads the inputs.
+
+`problems` has the reference, `plain` the first two kernels, and `tensor` the tuned one.
 """
 
 import numpy as np
@@ -10,7 +17,7 @@ from perfkit.driver.views import View, placeholder
 from perfkit.kernels.group_gemv import plain, problems, tensor
 from perfkit.kernels.parts import traffic
 from perfkit.kernels.parts.variants import planned_variant
-from perfkit.lang import Launch, launcher
+from perfkit.lang import Array, Launch, Stream, launcher
 from perfkit.spec.problem import Problem
 from perfkit.spec.variant import Variant
 
@@ -18,23 +25,30 @@ __all__ = ["build"]
 
 
 @launcher
-def read_floor(flat: View, y: View) -> Launch:
+def read_floor(flat: Array, y: Array, stream: Stream = None) -> Launch:
     """Reads the codes, scales, zeros and x in one flat sweep, and does nothing with them."""
     return traffic.flat_read(flat, y)
 
 
-def joined(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, x: np.ndarray) -> dict:
+def flattened(
+    codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, x: np.ndarray
+) -> dict[str, np.ndarray]:
     return {"flat": np.concatenate([a.ravel().view(np.uint8) for a in (codes, scales, zeros, x)])}
 
 
 def build(name: str) -> tuple[Problem, list[Variant]]:
     bits = int(name.removeprefix("gemv_q"))
 
-    def read(rows: int, cols: int, group: int = 64) -> int:
-        return (rows * cols * bits // 8 + rows * cols // group * 8 + 4 * cols) // 16 * 16
+    def bytes_read(rows: int, cols: int, group: int = 64) -> int:
+        code_bytes = rows * cols * bits // 8
+        scale_and_zero_bytes = rows * cols // group * 8
+        return (code_bytes + scale_and_zero_bytes + 4 * cols) // 16 * 16
 
     def example_arguments(**shape: int) -> dict[str, View]:
-        return {"flat": placeholder(read(**shape), dtype=np.uint8), "y": placeholder(shape["rows"])}
+        flat = placeholder(bytes_read(**shape), dtype=np.uint8)
+        return {"flat": flat, "y": placeholder(shape["rows"])}
 
-    probe = planned_variant(read_floor, example_arguments, role="probe", prepare=joined, bytes=read)
+    probe = planned_variant(
+        read_floor, example_arguments, role="probe", prepare=flattened, bytes=bytes_read
+    )
     return problems.problem(bits), [*plain.variants(bits), *tensor.variants(bits), probe]

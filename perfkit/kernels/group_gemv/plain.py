@@ -1,15 +1,20 @@
 """The two plain kernels, which decode a word of codes at a time and multiply in float32."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 from perfkit.driver.views import View
 from perfkit.kernels.group_gemv import problems
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import (
+    Array,
+    DeviceFunction,
     Floats,
     Kernel,
     Launch,
+    Pointer,
+    SharedArray,
+    Stream,
     Words,
     ceil_div,
     cuda,
@@ -22,68 +27,88 @@ from perfkit.lang import (
 )
 from perfkit.spec.variant import Variant
 
-ROW_THREADS, TILE_THREADS = 64, 256
+# These are the block sizes of the variants `row` and `tiled`.
+ROW_THREADS = 64
+TILE_THREADS = 256
 TILE_ROWS = TILE_THREADS // 32
-# The columns of x that a block holds in shared memory at a time.
-SPAN = 2048
+# A block of `tiled` stages this many columns of x in shared memory at a time.
+TILE_COLS = 2048
+
+# These are the matrix's codes, scales and zeros.
+Weights = tuple[Pointer, Pointer, Pointer]
 
 
 @functools.cache
-def word_product(bits: int, group: int) -> Any:
-    """The product of word `at` of the whole matrix with x[first], x[first + step] and so on."""
-    each = 32 // bits
-    shift = (group // each).bit_length() - 1
+def word_product(bits: int, group: int) -> DeviceFunction:
+    """The function multiplies the matrix's word `at` by x[first], x[first + stride] and so on."""
+    codes_per_word = 32 // bits
+    group_shift = (group // codes_per_word).bit_length() - 1
 
     @device_function
-    def product(weights: Any, at: int, x: Any, first: int, step: int) -> float:
+    def product(
+        weights: Weights, at: int, x: Pointer | SharedArray, first: int, stride: int
+    ) -> float:
         codes, scales, zeros = weights
-        word, zero, total = codes[at], zeros[at >> shift], f32(0)
-        for i in range(each):
+        word = codes[at]
+        zero = zeros[at >> group_shift]
+        total = f32(0)
+        for i in range(codes_per_word):
             code = f32(ptx.bfe_s32(word, i * bits, bits))
-            total = ptx.fma(code - zero, x[first + i * step], total)
-        return scales[at >> shift] * total
+            total = ptx.fma(code - zero, x[first + i * stride], total)
+        return scales[at >> group_shift] * total
 
     return product
 
 
 @specialized
-def thread_per_row(bits: int, group: int) -> Kernel:
-    product, each = word_product(bits, group), 32 // bits
+def group_gemv_thread_per_row(bits: int, group: int) -> Kernel:
+    product = word_product(bits, group)
+    codes_per_word = 32 // bits
 
     def kernel(
-        codes: Words, scales: Floats, zeros: Floats, x: Floats, y: Floats, rows: int, words: int
+        codes: Words, scales: Floats, zeros: Floats, x: Floats, y: Floats, rows: int, row_words: int
     ) -> None:
-        row, total = ptx.block() * ROW_THREADS + ptx.thread(), f32(0)
+        row = ptx.block() * ROW_THREADS + ptx.thread()
+        total = f32(0)
         if row < rows:
-            for word in range(words):
-                total += product((codes, scales, zeros), row * words + word, x, word * each, 1)
+            for word in range(row_words):
+                at = row * row_words + word
+                total += product((codes, scales, zeros), at, x, word * codes_per_word, 1)
             y[row] = total
 
     return Kernel(kernel, ROW_THREADS)
 
 
 @specialized
-def warp_per_row(bits: int, group: int) -> Kernel:
-    """Lane l takes words l, l + 32 and so on. x lies transposed, so lanes read adjacent banks."""
-    product, warp_sum = word_product(bits, group), reductions.warp_reduce("sum", 32)
-    each = 32 // bits
-    span, step = SPAN // each, SPAN // each + 32 // each
-    floats = each * step
+def group_gemv_warp_per_row(bits: int, group: int) -> Kernel:
+    """Lane l takes words l, l + 32 and so on of its warp's row.
+
+    The block stages x transposed, as [code within its word, word], so lanes read adjacent banks.
+    """
+    product = word_product(bits, group)
+    warp_sum = reductions.warp_reduce("sum", 32)
+    codes_per_word = 32 // bits
+    tile_words = TILE_COLS // codes_per_word
+    pitch = tile_words + 32 // codes_per_word  # The padding spreads the stores over all banks.
+    staged_floats = codes_per_word * pitch
 
     def kernel(
-        codes: Words, scales: Floats, zeros: Floats, x: Floats, y: Floats, rows: int, words: int
+        codes: Words, scales: Floats, zeros: Floats, x: Floats, y: Floats, rows: int, row_words: int
     ) -> None:
-        staged, total = cuda.shared.array(floats, f32), f32(0)
-        lane, row = ptx.thread() & 31, ptx.block() * TILE_ROWS + (ptx.thread() >> 5)
-        for first in range(0, words, span):
-            count = min(span, words - first)
-            for col in range(ptx.thread(), count * each, TILE_THREADS):
-                staged[(col & each - 1) * step + col // each] = x[first * each + col]
-            cuda.syncthreads()  # The span is whole.
+        staged = cuda.shared.array(staged_floats, f32)
+        total = f32(0)
+        lane = ptx.thread() & 31
+        row = ptx.block() * TILE_ROWS + (ptx.thread() >> 5)
+        for first in range(0, row_words, tile_words):
+            count = min(tile_words, row_words - first)
+            for col in range(ptx.thread(), count * codes_per_word, TILE_THREADS):
+                value = x[first * codes_per_word + col]
+                staged[(col & codes_per_word - 1) * pitch + col // codes_per_word] = value
+            cuda.syncthreads()  # The whole tile of x is staged before any thread reads it.
             for word in range(lane, count if row < rows else 0, 32):
-                at = row * words + first + word
-                total += product((codes, scales, zeros), at, staged, word, step)
-            cuda.syncthreads()  # All have read it, before any thread loads the next.
+                at = row * row_words + first + word
+                total += product((codes, scales, zeros), at, staged, word, pitch)
+            cuda.syncthreads()  # Every thread has read the tile before any stages the next.
         total = warp_sum(total)
         if lane == 0 and row < rows:
             y[row] = total
@@ -92,18 +117,23 @@ def warp_per_row(bits: int, group: int) -> Kernel:
 
 
 def variants(bits: int) -> list[Variant]:
-    def plan(make: Any, per_block: int, *arrays: View) -> Launch:
+    def plan(make: Callable[[int, int], Kernel], rows_per_block: int, *arrays: View) -> Launch:
         rows, cols, group = problems.checked_sizes(bits, *arrays)
-        return make(bits, group).over(ceil_div(rows, per_block), *arrays, rows, cols * bits // 32)
+        row_words = cols * bits // 32
+        return make(bits, group).over(ceil_div(rows, rows_per_block), *arrays, rows, row_words)
 
     @launcher
-    def row(codes: View, scales: View, zeros: View, x: View, y: View) -> Launch:
-        """A thread for each row: no sharing, and a warp's loads lie a whole row apart."""
-        return plan(thread_per_row, ROW_THREADS, codes, scales, zeros, x, y)
+    def row(
+        codes: Array, scales: Array, zeros: Array, x: Array, y: Array, stream: Stream = None
+    ) -> Launch:
+        """A thread takes a row. Nothing is shared, and a warp's loads lie a whole row apart."""
+        return plan(group_gemv_thread_per_row, ROW_THREADS, codes, scales, zeros, x, y)
 
     @launcher
-    def tiled(codes: View, scales: View, zeros: View, x: View, y: View) -> Launch:
-        """A block for eight rows, which share x in shared memory. A warp's loads are adjacent."""
-        return plan(warp_per_row, TILE_ROWS, codes, scales, zeros, x, y)
+    def tiled(
+        codes: Array, scales: Array, zeros: Array, x: Array, y: Array, stream: Stream = None
+    ) -> Launch:
+        """A warp takes a row, with coalesced loads. Eight warps share x in shared memory."""
+        return plan(group_gemv_warp_per_row, TILE_ROWS, codes, scales, zeros, x, y)
 
     return planned_variants(functools.partial(problems.example_arguments, bits), row, tiled)

@@ -1,7 +1,5 @@
 """The two problems, and the checks that their kernels share."""
 
-from typing import Any
-
 import numpy as np
 
 from perfkit.driver.views import View, placeholder
@@ -21,35 +19,43 @@ def check_shape(rows: int, cols: int, group: int) -> None:
 
 
 def unpacked(codes: np.ndarray, bits: int) -> np.ndarray:
-    """A signed byte for each weight. Of two nibbles, the low one is the even column's."""
+    """Returns a signed byte for each weight. A byte's low nibble belongs to the even column."""
     if bits == 8:
         return codes
     return np.stack([codes << 4, codes], axis=-1).reshape(len(codes), -1) >> 4
 
 
 def problem(bits: int) -> Problem:
-    def inputs(rng: np.random.Generator, rows: int, cols: int, group: int = 64) -> dict[str, Any]:
+    def inputs(
+        rng: np.random.Generator, rows: int, cols: int, group: int = 64
+    ) -> dict[str, np.ndarray]:
         check_shape(rows, cols, group)
-        each, most = (rows, cols // group), 2 ** (bits - 1)
+        group_shape = rows, cols // group
+        limit = 2 ** (bits - 1)
         return {
             "codes": rng.integers(-128, 128, (rows, cols * bits // 8), np.int8),
-            "scales": rng.uniform(0.5 / most, 1.5 / most, each).astype(np.float32),
-            "zeros": rng.uniform(-most / 4, most / 4, each).astype(np.float32),
+            "scales": rng.uniform(0.5 / limit, 1.5 / limit, group_shape).astype(np.float32),
+            "zeros": rng.uniform(-limit / 4, limit / 4, group_shape).astype(np.float32),
             "x": rng.standard_normal(cols, dtype=np.float32),
         }
 
-    def group_sums(codes: np.ndarray, x: np.ndarray, groups: int) -> np.ndarray:
+    def group_dots(codes: np.ndarray, x: np.ndarray, groups: int) -> np.ndarray:
         return np.einsum("rgc,gc->rg", codes.reshape(len(codes), groups, -1), x.reshape(groups, -1))
 
-    def reference(codes: Any, scales: Any, zeros: Any, x: Any) -> dict[str, np.ndarray]:
+    def reference(
+        codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, x: np.ndarray
+    ) -> dict[str, np.ndarray]:
         groups = scales.shape[1]
-        dots, sums = group_sums(unpacked(codes, bits), x, groups), x.reshape(groups, -1).sum(axis=1)
-        return {"y": (scales * (dots - zeros * sums)).sum(axis=1)}
+        dots = group_dots(unpacked(codes, bits), x, groups)
+        x_sums = x.reshape(groups, -1).sum(axis=1)
+        return {"y": (scales * (dots - zeros * x_sums)).sum(axis=1)}
 
-    def magnitude(codes: Any, scales: Any, zeros: Any, x: Any) -> np.ndarray:
-        """What the terms of a row would add up to if its codes were all of the average size."""
-        sums = np.abs(x).reshape(scales.shape[1], -1).sum(axis=1)
-        return (np.abs(scales) * (2 ** (bits - 2) + np.abs(zeros))) @ sums
+    def magnitude(
+        codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, x: np.ndarray
+    ) -> np.ndarray:
+        """Sums the magnitudes of a row's terms, as if every code had the average magnitude."""
+        x_sums = np.abs(x).reshape(scales.shape[1], -1).sum(axis=1)
+        return (np.abs(scales) * (2 ** (bits - 2) + np.abs(zeros))) @ x_sums
 
     return Problem(
         f"gemv_q{bits}",
@@ -60,20 +66,24 @@ def problem(bits: int) -> Problem:
     )
 
 
-def check_weights(bits: int, codes: Any, scales: Any, zeros: Any) -> None:
-    """For the arrays that a `prepare` gets."""
+def check_weights(bits: int, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> None:
+    """Checks the host arrays that a `prepare` gets."""
     arrays = {"codes": codes, "scales": scales, "zeros": zeros}
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray) or array.ndim != 2:
             raise UsageError(f"{name} must be a NumPy array of two dimensions.")
     views = [placeholder(*array.shape, dtype=array.dtype) for array in arrays.values()]
-    x, y = placeholder(codes.shape[1] * 8 // bits), placeholder(len(codes))
+    x = placeholder(codes.shape[1] * 8 // bits)
+    y = placeholder(len(codes))
     checked_sizes(bits, views[0], views[1], views[2], x, y)
 
 
-def checked_sizes(bits: int, codes: View, scales: View, zeros: View, x: View, y: View) -> list[int]:
-    """The rows, columns and group of a launch."""
-    (rows, groups), cols = operands.matrices(scales=scales), x.size
+def checked_sizes(
+    bits: int, codes: View, scales: View, zeros: View, x: View, y: View
+) -> tuple[int, int, int]:
+    """Checks a launch's arrays, and returns its rows, its columns and the size of a group."""
+    rows, groups = operands.matrices(scales=scales)
+    cols = x.size
     check_shape(rows, cols, cols // max(groups, 1))
     operands.dense((rows, cols * bits // 8), np.int8, codes=codes)
     operands.dense((rows, groups), scales=scales, zeros=zeros)
@@ -81,17 +91,17 @@ def checked_sizes(bits: int, codes: View, scales: View, zeros: View, x: View, y:
     operands.dense((rows,), y=y)
     if codes.address % 4:
         raise UsageError("codes must start at a multiple of 4 bytes.")
-    return [rows, cols, cols // groups]
+    return rows, cols, cols // groups
 
 
 def example_arguments(bits: int, rows: int, cols: int, group: int = 64) -> dict[str, View]:
     check_shape(rows, cols, group)
-    each = placeholder(rows, cols // group)
+    per_group = placeholder(rows, cols // group)
     codes = placeholder(rows, cols * bits // 8, dtype=np.int8)
     return {
         "codes": codes,
-        "scales": each,
-        "zeros": each,
+        "scales": per_group,
+        "zeros": per_group,
         "x": placeholder(cols),
         "y": placeholder(rows),
     }
