@@ -13,8 +13,8 @@ from perfkit.kernels import binary, glu, norm, unary
 
 OPS = {"unary": unary.REFERENCES, "glu": glu.OPS, "norm": norm.OPS, "binary": binary.OPS}
 EVERY_OP = [(name, op) for name, ops in OPS.items() for op in ops]
-STEP_RUNGS = [k for k, each in pk.builtin("decode_step")[1].items() if each.role == "kernel"]
-# Ways to take a tensor of four dimensions out of a larger dense one.
+STEP_VARIANTS = [k for k, each in pk.builtin("decode_step")[1].items() if each.role == "kernel"]
+# These are ways to take a tensor of four dimensions out of a larger dense one.
 LAYOUTS = {
     "dense": lambda whole: whole,
     "gaps": lambda whole: whole[:, 1:, ::2, 4:],
@@ -43,15 +43,15 @@ def assert_right(case, given):
     assert judge(case, outputs, case.problem.tolerance)["error_ratio"] <= 1
 
 
-def check(name, rung, launches=1, eps=None, **shape):
+def check(name, variant_name, launches=1, eps=None, **shape):
     problem, variants = pk.builtin(name)
     case = Case(problem, shape, seed=2)
     if eps:  # A later norm undoes an earlier one's error, unless eps is large.
         case.inputs["eps"] = eps
-    given = arguments(variants[rung], case)
+    given = arguments(variants[variant_name], case)
     for _ in range(launches):  # Each must leave its scratch memory fit for the next.
         given |= {k: there(np.full(out.shape, UNTOUCHED)) for k, out in case.outputs.items()}
-        variants[rung](**given)
+        variants[variant_name](**given)
         assert_right(case, given)
 
 

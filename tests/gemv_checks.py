@@ -30,32 +30,32 @@ def arguments(variant, inputs):
     }
 
 
-def check_gemv(name, rung, n, k, m, change=lambda inputs: None):
+def check_gemv(name, variant_name, n, k, m, change=lambda inputs: None):
     problem, variants = pk.builtin(name)
     case = Case(problem, {"n": n, "k": k, "m": m}, seed=3)
     case.inputs = {key: array.copy() for key, array in case.inputs.items()}
     change(case.inputs)
     out = there(np.full((m, n + 3), UNTOUCHED))
-    variants[rung](**arguments(variants[rung], case.inputs), out=out[:, :n])
+    variants[variant_name](**arguments(variants[variant_name], case.inputs), out=out[:, :n])
     out = here(out)
     assert (out[:, n:] == UNTOUCHED).all()
-    # Far inside the problem's tolerance, so that one wrong weight cannot hide in it.
+    # The bound is far inside the problem's tolerance, so that one wrong weight cannot hide.
     assert judge(case, {"out": out[:, :n].copy()}, problem.tolerance)["error_ratio"] < 0.05
 
 
 def extremes(inputs):
-    """Every code and packed scale at its largest, against activations at theirs."""
+    """Sets every code, packed scale and activation to its largest magnitude."""
     inputs["weights"][:] = 0xFF
-    inputs["weights"][:, 1::2] = 0x9F  # Keeps the float16 scales finite.
+    inputs["weights"][:, 1::2] = 0x9F  # This keeps the float16 scales finite.
     inputs["codes"][:] = -127
     inputs["sums"][:] = inputs["scales"] * -127 * 32
 
 
-def check_quantize(rung, k, m):
+def check_quantize(variant_name, k, m):
     problem, variants = pk.builtin("quantize_q8")
     case = Case(problem, {"k": k, "m": m}, seed=3)
     outputs = {name: there(np.full(out.shape, 99, out.dtype)) for name, out in case.outputs.items()}
-    variants[rung](x=there(case.inputs["x"]), **outputs)
+    variants[variant_name](x=there(case.inputs["x"]), **outputs)
     outputs = {name: here(array) for name, array in outputs.items()}
     judge(case, outputs, None)
     assert not (

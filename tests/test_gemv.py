@@ -18,25 +18,25 @@ forms = st.sampled_from(list(formats.FORMATS.values()))
 
 
 @given(forms, st.integers(1, 20), st.integers(1, 3), st.integers(0, 99))
-def test_fields_agree_with_the_gguf_package(form, n, units, seed):
-    weights = formats.random_weights(form, np.random.default_rng(seed), n, 256 * units)
-    codes, runs, halves = (
-        part.copy() for part in formats.fields(form, formats.aligned_units(form, weights))
+def test_fields_agree_with_the_gguf_package(form, n, super_blocks, seed):
+    weights = formats.random_weights(form, np.random.default_rng(seed), n, 256 * super_blocks)
+    codes, sub_scales, super_scales = (
+        part.copy() for part in formats.fields(form, formats.aligned_super_blocks(form, weights))
     )
-    d = halves.view("f2").astype(float)
+    d = super_scales.view("f2").astype(float)
     if form.bits == 8:
-        ours = codes.view("i1") * runs.view("f2").astype(float).repeat(32, 2)[..., 0]
+        ours = codes.view("i1") * sub_scales.view("f2").astype(float).repeat(32, 2)[..., 0]
     elif form.bits == 6:
-        ours = d * runs.view("i1").reshape(n, units, 16).repeat(16, 2) * (codes - 32.0)
+        ours = d * sub_scales.view("i1").reshape(n, super_blocks, 16).repeat(16, 2) * (codes - 32.0)
     else:
-        scale, least = np.moveaxis(runs.repeat(32, 2), 3, 0)
+        scale, least = np.moveaxis(sub_scales.repeat(32, 2), 3, 0)
         ours = d[..., :1] * scale * codes - d[..., 1:] * least
     theirs = gguf.dequantize(weights, gguf.GGMLQuantizationType[form.name.upper()])
     np.testing.assert_allclose(ours.reshape(n, -1), theirs, atol=1e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize("form", formats.FORMATS.values(), ids=str)
-@pytest.mark.parametrize("repack", [formats.aligned_units, tiles.pack])
+@pytest.mark.parametrize("repack", [formats.aligned_super_blocks, tiles.pack])
 def test_repacking_loses_no_bit(form, repack):
     """Every bit of the weights lands in a place of its own."""
     bits = 8 * form.row_bytes(256)
@@ -48,20 +48,20 @@ def test_repacking_loses_no_bit(form, repack):
 
 
 @pytest.mark.parametrize(
-    ("name", "block", "unit"),
+    ("name", "block", "aligned"),
     list(zip(PROBLEMS, [144, 176, 210, 272], [144, 176, 224, 272], strict=True)),
 )
-def test_inputs_and_costs(name, block, unit):
+def test_inputs_and_costs(name, block, aligned):
     problem, variants = pk.builtin(name)
     case = Case(problem, {"n": 40, "k": 512, "m": 3}, seed=0)
     assert case.bytes == 40 * 2 * block + 3 * (512 + 16 * 8) + 3 * 40 * 4
     assert case.outputs["out"].strides == (4 * 43, 4)
-    assert case.prepared(variants["default"])["units"].shape == (40, 2, unit)
+    assert case.prepared(variants["default"])["units"].shape == (40, 2, aligned)
     assert case.prepared(variants["tuned"])["tiles"].shape[:2] == (3, 2)
     form = formats.FORMATS[name.removeprefix("gemv_")]
     d = (
         case.inputs["weights"]
-        .reshape(-1, form.block_bytes)[:, form.halves[0] :][:, :2]
+        .reshape(-1, form.block_bytes)[:, form.f16_offsets[0] :][:, :2]
         .copy()
         .view("f2")
     )
@@ -129,7 +129,9 @@ def test_the_quantizer_s_check_can_fail(part, spoil):
 
 
 @given(forms, st.integers(1, 300_000), st.integers(1, 400), st.integers(1, 4), st.booleans())
-def test_the_tuned_rule_gives_any_shape_a_team_that_fits(form, n, count, m, pdl):
-    team, once, _ = tensor.choose(form, n, 256 * count, m, pdl)
-    assert 1 <= team.warps * team.resident <= 32 and team.size < count + team.cluster
-    assert once == (team.size == count) and team.grid(n) == -(-n // 16) * team.cluster
+def test_the_tuned_rule_gives_any_shape_a_split_k_group_that_fits(form, n, count, m, pdl):
+    group, single_tile, _ = tensor.choose(form, n, 256 * count, m, pdl)
+    assert 1 <= group.warps * group.min_blocks_per_sm <= 32
+    assert group.total_warps < count + group.cluster
+    assert single_tile == (group.total_warps == count)
+    assert group.grid(n) == -(-n // 16) * group.cluster

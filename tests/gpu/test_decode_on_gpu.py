@@ -3,7 +3,7 @@ import pytest
 from decode_checks import (
     EVERY_OP,
     LAYOUTS,
-    STEP_RUNGS,
+    STEP_VARIANTS,
     arguments,
     assert_right,
     check,
@@ -25,8 +25,8 @@ STEPS = [{"n": 9216, "k": 2560}, {"n": 1001, "k": 9216, "width": 1000, "pairs": 
 STEPS += [{"n": 5200, "k": 768, "width": 5120, "pairs": 2}]  # The pairs need more warps.
 
 
-def runnable(rung):
-    if driver.card().arch < (90 if rung.endswith("_pdl") else 80):
+def runnable(variant_name):
+    if driver.card().arch < (90 if variant_name.endswith("_pdl") else 80):
         pytest.skip("the card is too old")
 
 
@@ -42,14 +42,14 @@ def compiled_together():
     compile_kernels([kernel for kernel in kernels if not kernel.why_not(arch)], arch)
 
 
-@pytest.mark.parametrize("rung", ["tuned", "tuned_pdl"])
+@pytest.mark.parametrize("variant_name", ["tuned", "tuned_pdl"])
 @pytest.mark.parametrize(("name", "op"), EVERY_OP)
-def test_edge_shapes(name, op, rung):
-    runnable(rung)
+def test_edge_shapes(name, op, variant_name):
+    runnable(variant_name)
     for n in SIZES:
-        check(name, rung, op=op, n=n)
+        check(name, variant_name, op=op, n=n)
     if name == "norm":
-        check(name, rung, eps=100.0, op=op, n=SIZES[0])
+        check(name, variant_name, eps=100.0, op=op, n=SIZES[0])
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -60,12 +60,12 @@ def test_strided_edge_shapes(layout, in_place):
     check_strided_binary(layout, 132, in_place)
 
 
-@pytest.mark.parametrize("rung", STEP_RUNGS)
-def test_the_step_s_edge_shapes(rung):
-    runnable(rung)
+@pytest.mark.parametrize("variant_name", STEP_VARIANTS)
+def test_the_step_s_edge_shapes(variant_name):
+    runnable(variant_name)
     for shape in STEPS:
-        check("decode_step", rung, 3, **shape)
-        check("decode_step", rung, eps=2.0, **shape)
+        check("decode_step", variant_name, 3, **shape)
+        check("decode_step", variant_name, eps=2.0, **shape)
 
 
 @pytest.mark.parametrize(("name", "op"), EVERY_OP)
@@ -86,22 +86,22 @@ def test_special_values_as_pytorch_gives_them(name, op):
 
 
 @pytest.mark.parametrize(
-    ("name", "rung", "shape", "late"),
+    ("name", "variant_name", "shape", "late"),
     [
         ("unary", "tuned_pdl", {"op": "neg", "n": 2560}, "x"),
         ("norm", "tuned_pdl", {"op": "rms", "n": 2560}, "x"),
         *(("binary", "tuned_pdl", {"op": "mul", "n": 2560}, late) for late in "ab"),
         *(
-            ("decode_step", rung, STEPS[0], late)
-            for rung in STEP_RUNGS[1::2]
+            ("decode_step", variant_name, STEPS[0], late)
+            for variant_name in STEP_VARIANTS[1::2]
             for late in ("codes", "gains")
         ),
     ],
 )
-def test_pdl_waits_for_the_launch_before(name, rung, shape, late):
-    runnable(rung)
+def test_pdl_waits_for_the_launch_before(name, variant_name, shape, late):
+    runnable(variant_name)
     problem, variants = pk.builtin(name)
-    case, bind = Case(problem, shape, seed=0), variants[rung].fn.bind
-    given = arguments(variants[rung], case)
+    case, bind = Case(problem, shape, seed=0), variants[variant_name].fn.bind
+    given = arguments(variants[variant_name], case)
     after_late_write(case.inputs[late].copy(), lambda x, s: bind(**given | {late: x}, stream=s))
     assert_right(case, given)

@@ -18,17 +18,17 @@ from perfkit.harness.check.judge import judge
 from perfkit.lang.cache import compile_kernels
 
 pytestmark = pytest.mark.gpu
-RUNGS = [name for name, each in pk.builtin("gemv_q4_k")[1].items() if each.role == "kernel"]
+VARIANTS = [name for name, each in pk.builtin("gemv_q4_k")[1].items() if each.role == "kernel"]
 
 
 def shapes_of(name):
-    """n, k and m: one row, ragged rows, many tiles, and for q8_0 a k that ends inside one."""
+    """Returns (n, k, m) for one row, ragged rows, many tiles, and for q8_0 a ragged k."""
     ragged = [(5, 32, 1), (19, 800, 3)] if name == "gemv_q8_0" else []
     return [(1, 256, 1), (33, 768, 3), (1001, 5888, 1), (2049, 9216, 4), *ragged]
 
 
-def runnable(name, rung):
-    if reason := pk.builtin(name)[1][rung].supports(driver.card(), n=1, k=256):
+def runnable(name, variant_name):
+    if reason := pk.builtin(name)[1][variant_name].supports(driver.card(), n=1, k=256):
         pytest.skip(reason)
 
 
@@ -36,38 +36,38 @@ def runnable(name, rung):
 def compiled_together():
     arch, kernels = driver.card().arch, []
     for name in PROBLEMS:
-        for variant in pk.builtin(name, RUNGS)[1].values():
+        for variant in pk.builtin(name, VARIANTS)[1].values():
             kernels += [
                 each for n, k, m in shapes_of(name) for each in variant.kernels(n=n, k=k, m=m)
             ]
     compile_kernels([kernel for kernel in kernels if not kernel.why_not(arch)], arch)
 
 
-@pytest.mark.parametrize("rung", RUNGS)
+@pytest.mark.parametrize("variant_name", VARIANTS)
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_edge_shapes(name, rung):
-    runnable(name, rung)
+def test_edge_shapes(name, variant_name):
+    runnable(name, variant_name)
     for shape in shapes_of(name):
-        check_gemv(name, rung, *shape)
-    check_gemv(name, rung, 2, 256, 1, extremes)
+        check_gemv(name, variant_name, *shape)
+    check_gemv(name, variant_name, 2, 256, 1, extremes)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_edge_shapes_of_clusters(name):
-    """Warps with no tile, with one and with several, in clusters of two and of three."""
+    """Warps have no tile, one or several, in clusters of two and of three."""
     runnable(name, "tuned_pdl")
     n, seen = 16 * driver.processors() + 5, set()
     short = 1184 if name == "gemv_q8_0" else 1280
-    for rung, k, m in [("tuned_pdl", short, 1), ("tuned", 4096, 1), ("tuned", 4864, 4)]:
-        seen |= {each.cluster for each in pk.builtin(name)[1][rung].kernels(n=n, k=k, m=m)}
-        check_gemv(name, rung, n, k, m)
+    for variant_name, k, m in [("tuned_pdl", short, 1), ("tuned", 4096, 1), ("tuned", 4864, 4)]:
+        seen |= {each.cluster for each in pk.builtin(name)[1][variant_name].kernels(n=n, k=k, m=m)}
+        check_gemv(name, variant_name, n, k, m)
     assert seen == {2, 3}
 
 
-@pytest.mark.parametrize("rung", ["warp_per_block", "wide_loads"])
-def test_quantizer_edge_shapes(rung):
+@pytest.mark.parametrize("variant_name", ["warp_per_block", "wide_loads"])
+def test_quantizer_edge_shapes(variant_name):
     for k, m in [(128, 1), (2560, 1), (9248, 3)]:
-        check_quantize(rung, k, m)
+        check_quantize(variant_name, k, m)
 
 
 @pytest.mark.parametrize("late", ["codes", "scales", "sums"])

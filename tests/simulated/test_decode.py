@@ -25,12 +25,15 @@ def test_the_l2_norm_s_eps():
     assert not zeros.any()
 
 
-@pytest.mark.parametrize("rung", ["separate", "fused_pdl"])
-def test_a_pair(rung):
-    check("norm_mul", rung, eps=2.0, n=36)
-    check("norm_mul", rung, n=36, rows=3)
+@pytest.mark.parametrize("variant_name", ["separate", "fused_pdl"])
+def test_a_pair(variant_name):
+    check("norm_mul", variant_name, eps=2.0, n=36)
+    check("norm_mul", variant_name, n=36, rows=3)
 
 
-@pytest.mark.parametrize("rung", ["separate_pdl", "fused_pairs", "fused_chain_pdl", "one_launch"])
-def test_the_step(rung):
-    check("decode_step", rung, 1 + (rung == "one_launch"), eps=2.0, n=37, k=512, width=20, pairs=3)
+@pytest.mark.parametrize(
+    "variant_name", ["separate_pdl", "fused_pairs", "fused_chain_pdl", "one_launch"]
+)
+def test_the_step(variant_name):
+    launches = 2 if variant_name == "one_launch" else 1  # The second needs the counter at 0 again.
+    check("decode_step", variant_name, launches, eps=2.0, n=37, k=512, width=20, pairs=3)

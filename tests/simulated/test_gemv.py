@@ -14,11 +14,11 @@ def test_tuned(name):
 
 
 @pytest.mark.parametrize(("tiles", "m", "pdl", "cluster"), [(5, 1, True, 2), (13, 2, False, 3)])
-def test_a_cluster_shares_a_strip(tiles, m, pdl, cluster):
+def test_a_cluster_shares_an_output_tile(tiles, m, pdl, cluster):
     """Its warps outnumber the tiles, so some have none."""
-    team = tensor.choose(FORMATS["q4_k"], 17, 256 * tiles, m, pdl).team
-    assert team.cluster == cluster and team.size > tiles
-    check_gemv("gemv_q4_k", "tuned" + "_pdl" * pdl, 17, 256 * tiles, m)
+    group = tensor.choose(FORMATS["q4_k"], 17, 256 * tiles, m, pdl).group
+    assert group.cluster == cluster and group.total_warps > tiles
+    check_gemv("gemv_q4_k", "tuned_pdl" if pdl else "tuned", 17, 256 * tiles, m)
 
 
 def test_tuned_walks_along_a_long_row_on_a_card_without_clusters(monkeypatch):
@@ -32,14 +32,14 @@ def test_template_decodes(name):
     check_gemv(name, "word", 2, 256, 1)
 
 
-@pytest.mark.parametrize("rung", ["rows2", "rows4", "wide", "lanes64", "lanes128"])
-def test_template_shares_rows(rung):
-    check_gemv("gemv_q4_k", rung, 3, 4352 if "lanes" in rung else 256, 1)
+@pytest.mark.parametrize("variant_name", ["rows2", "rows4", "wide", "lanes64", "lanes128"])
+def test_template_shares_rows(variant_name):
+    check_gemv("gemv_q4_k", variant_name, 3, 4352 if "lanes" in variant_name else 256, 1)
 
 
-@pytest.mark.parametrize("rung", ["warp_per_block", "wide_loads"])
-def test_quantize(rung):
-    check_quantize(rung, 160, 1)
+@pytest.mark.parametrize("variant_name", ["warp_per_block", "wide_loads"])
+def test_quantize(variant_name):
+    check_quantize(variant_name, 160, 1)
 
 
 @pytest.mark.parametrize("name", ["read_floor", "loads", "loads_shuffle", "no_head", "loads_only"])
