@@ -33,7 +33,8 @@ def arguments(variant, inputs):
 def check_gemv(name, variant_name, n, k, m, change=lambda inputs: None):
     problem, variants = pk.builtin(name)
     case = Case(problem, {"n": n, "k": k, "m": m}, seed=3)
-    case.inputs = {key: array.copy() for key, array in case.inputs.items()}
+    # The dict is updated in place, because the case's reference reads the same one.
+    case.inputs |= {key: array.copy() for key, array in case.inputs.items()}
     change(case.inputs)
     out = there(np.full((m, n + 3), UNTOUCHED))
     variants[variant_name](**arguments(variants[variant_name], case.inputs), out=out[:, :n])
