@@ -13,13 +13,16 @@ GEMM = "gemm_i8_dequant"
 GEMVS = ["gemv_q8", "gemv_q4"]
 
 
-def rungs_of(name):
-    return [rung for rung, each in pk.builtin(name)[1].items() if each.role == "kernel"]
+def kernel_names(name):
+    return [
+        variant_name for variant_name, each in pk.builtin(name)[1].items() if each.role == "kernel"
+    ]
 
 
 def changed_case(name, shape, change):
     case = Case(pk.builtin(name)[0], shape, seed=5)
-    case.inputs = {key: value.copy() for key, value in case.inputs.items()}
+    # The reference shares this dictionary, so it is updated and not replaced.
+    case.inputs.update({key: value.copy() for key, value in case.inputs.items()})
     change(case.inputs)
     return case
 
@@ -29,16 +32,19 @@ def arguments(variant, case):
     return {k: there(v) if v.ndim else v for k, v in values.items() if k in names}
 
 
-def gemv_answer(name, rung, case):
-    variant, y = pk.builtin(name)[1][rung], there(np.full(case.shape["rows"] + 1, UNTOUCHED))
+def gemv_answer(name, variant_name, case):
+    variant, y = (
+        pk.builtin(name)[1][variant_name],
+        there(np.full(case.shape["rows"] + 1, UNTOUCHED)),
+    )
     variant(**arguments(variant, case), y=y[:-1])
     assert here(y)[-1] == UNTOUCHED
     return here(y)[:-1]
 
 
-def check_gemv(name, rung, rows, cols, group, change=lambda inputs: None):
+def check_gemv(name, variant_name, rows, cols, group, change=lambda inputs: None):
     case = changed_case(name, {"rows": rows, "cols": cols, "group": group}, change)
-    assert judge(case, {"y": gemv_answer(name, rung, case)}, None)["error_ratio"] < 0.5
+    assert judge(case, {"y": gemv_answer(name, variant_name, case)}, None)["error_ratio"] < 0.5
 
 
 def times_x(factor):
@@ -55,7 +61,7 @@ def extreme_codes(inputs):
 
 
 def check_gemm(launch, m, n, k, by_column=False, padding=0, change=lambda inputs: None):
-    """`launch` is a rung's name, or a function that takes what `tuned` does."""
+    """`launch` is a variant's name, or a function that takes what `tuned` does."""
     case = changed_case(GEMM, {"m": m, "n": n, "k": k, "by_column": by_column}, change)
     variant = pk.builtin(GEMM)[1][launch if isinstance(launch, str) else "tuned"]
     out = there(np.full((m + 1, n + padding), UNTOUCHED))

@@ -31,9 +31,9 @@ def test_the_gemv_s_reference_weight_by_weight(bits, group):
 @pytest.mark.parametrize("name", ["gemv_q4", "gemv_q8"])
 def test_the_gemv_s_tolerance_refuses_an_x_of_16_bits(name):
     case = Case(pk.builtin(name)[0], {"rows": 64, "cols": 4096}, 0)
-    narrow = case.inputs | {"x": case.inputs["x"].astype("f2").astype("f8")}
+    rounded = case.inputs | {"x": case.inputs["x"].astype("f2").astype("f8")}
     with pytest.raises(Fault):
-        judge(case, {"y": case.problem.reference(**narrow)["y"].astype("f4")}, None)
+        judge(case, {"y": case.problem.reference(**rounded)["y"].astype("f4")}, None)
 
 
 def test_the_gemm_s_tolerance_sees_a_sum_that_is_off_by_one():

@@ -12,15 +12,15 @@ from product_checks import (
     check_gemv,
     extreme_codes,
     gemv_answer,
+    kernel_names,
     outlier,
-    rungs_of,
     times_x,
 )
 
 import perfkit as pk
 from perfkit import driver
 from perfkit.harness.check.judge import judge
-from perfkit.kernels.gemm_i8_dequant.product import LONGEST
+from perfkit.kernels.gemm_i8_dequant.product import MAX_K
 from perfkit.lang.cache import compile_kernels
 
 pytestmark = pytest.mark.gpu
@@ -32,9 +32,9 @@ LARGE = [(600, 601, 1200, False, 0), (700, 900, 1200, True, 0), (1100, 1104, 104
 LARGE += [(3000, 2900, 48, False, 0), (1400, 2100, 720, True, 0), (1410, 2051, 720, False, 0)]
 
 
-def runnable(name, rung):
+def runnable(name, variant_name):
     shape = {"m": 1, "n": 1, "k": 16} if name == GEMM else {"rows": 1, "cols": 64}
-    if reason := pk.builtin(name)[1][rung].supports(driver.card(), **shape):
+    if reason := pk.builtin(name)[1][variant_name].supports(driver.card(), **shape):
         pytest.skip(reason)
 
 
@@ -43,20 +43,20 @@ def compiled_together():
     arch, kernels = driver.card().arch, []
     for name in (GEMM, *GEMVS):
         keys = ("m", "n", "k", "by_column") if name == GEMM else ("rows", "cols", "group")
-        for variant in pk.builtin(name, rungs_of(name))[1].values():
+        for variant in pk.builtin(name, kernel_names(name))[1].values():
             for shape in GEMM_SHAPES + LARGE if name == GEMM else GEMV_SHAPES:
                 kernels += variant.kernels(**dict(zip(keys, shape, strict=False)))
     compile_kernels([kernel for kernel in kernels if not kernel.why_not(arch)], arch)
 
 
-@pytest.mark.parametrize("rung", rungs_of("gemv_q4"))
+@pytest.mark.parametrize("variant_name", kernel_names("gemv_q4"))
 @pytest.mark.parametrize("name", GEMVS)
-def test_gemv_edge_shapes(name, rung):
-    runnable(name, rung)
+def test_gemv_edge_shapes(name, variant_name):
+    runnable(name, variant_name)
     for shape in GEMV_SHAPES:
-        check_gemv(name, rung, *shape)
+        check_gemv(name, variant_name, *shape)
     for change in (outlier, extreme_codes, times_x(0), times_x(1e-25), times_x(1e30)):
-        check_gemv(name, rung, 37, 320, 64, change)
+        check_gemv(name, variant_name, 37, 320, 64, change)
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])
@@ -68,11 +68,11 @@ def test_an_x_that_is_not_finite_never_gives_a_finite_y(value):
     assert not np.isfinite(gemv_answer("gemv_q4", "tuned", case)).any()
 
 
-@pytest.mark.parametrize("rung", rungs_of(GEMM))
-def test_gemm_edge_shapes(rung):
-    runnable(GEMM, rung)
+@pytest.mark.parametrize("variant_name", kernel_names(GEMM))
+def test_gemm_edge_shapes(variant_name):
+    runnable(GEMM, variant_name)
     for shape in GEMM_SHAPES:
-        check_gemm(rung, *shape)
+        check_gemm(variant_name, *shape)
 
 
 def test_gemm_edge_shapes_of_every_tile():
@@ -81,11 +81,11 @@ def test_gemm_edge_shapes_of_every_tile():
         check_gemm("tuned", *shape)
 
 
-@pytest.mark.parametrize("rung", rungs_of(GEMM))
-def test_the_largest_sums_do_not_overflow(rung):
-    runnable(GEMM, rung)
-    for k in (LONGEST, LONGEST // 16 * 16):
-        check_gemm(rung, 2, 4, k, change=all_lowest)
+@pytest.mark.parametrize("variant_name", kernel_names(GEMM))
+def test_the_largest_sums_do_not_overflow(variant_name):
+    runnable(GEMM, variant_name)
+    for k in (MAX_K, MAX_K // 16 * 16):
+        check_gemm(variant_name, 2, 4, k, change=all_lowest)
 
 
 @pytest.mark.parametrize(

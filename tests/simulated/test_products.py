@@ -1,5 +1,5 @@
 import pytest
-from product_checks import GEMM, GEMVS, check_gemm, check_gemv, extreme_codes, outlier, rungs_of
+from product_checks import GEMM, GEMVS, check_gemm, check_gemv, extreme_codes, kernel_names, outlier
 
 import perfkit as pk
 from perfkit import driver
@@ -8,10 +8,10 @@ from perfkit.kernels.gemm_i8_dequant import hopper, on_hopper
 from perfkit.lang import launcher
 
 
-@pytest.mark.parametrize("rung", ["row", "tiled", "tuned_pdl"])
+@pytest.mark.parametrize("variant_name", ["row", "tiled", "tuned_pdl"])
 @pytest.mark.parametrize("name", GEMVS)
-def test_grouped(name, rung):
-    check_gemv(name, rung, 9 if rung == "tiled" else 19, 320, 64, outlier)
+def test_grouped(name, variant_name):
+    check_gemv(name, variant_name, 9 if variant_name == "tiled" else 19, 320, 64, outlier)
 
 
 @pytest.mark.parametrize("group", [32, 128])
@@ -21,27 +21,29 @@ def test_other_groups(name, group):
     check_gemv(name, "tuned", 1, 256, group, extreme_codes)
 
 
-def test_a_cluster_shares_a_strip():
+def test_a_cluster_shares_an_output_tile():
     (kernel,) = pk.builtin("gemv_q4")[1]["tuned_pdl"].kernels(rows=3, cols=1088)
     assert kernel.cluster == 2
     check_gemv("gemv_q4", "tuned_pdl", 3, 1088, 64)
 
 
-@pytest.mark.parametrize("rung", rungs_of(GEMM)[:-1])
-def test_ragged_matrices(rung):
-    check_gemm(rung, 7, 35, 80, by_column=True, padding=2)
+@pytest.mark.parametrize("variant_name", kernel_names(GEMM)[:-1])
+def test_ragged_matrices(variant_name):
+    check_gemm(variant_name, 7, 35, 80, by_column=True, padding=2)
 
 
 def test_rows_that_are_not_aligned():
     check_gemm("shared_dp4a", 3, 5, 21)
 
 
-@pytest.mark.parametrize("tile", [hopper.Tile(64, 64, 2, 2), hopper.Tile(128, 32, 3)])
-def test_the_ring_wraps_and_teams_take_turns(tile, monkeypatch):
+@pytest.mark.parametrize(
+    "tile", [hopper.TileConfig(64, 64, stages=2, consumers=2), hopper.TileConfig(128, 32, stages=3)]
+)
+def test_the_pipeline_wraps_and_consumers_take_turns(tile, monkeypatch):
     monkeypatch.setattr(driver, "processors", lambda: 1)
 
     @launcher
     def launch(a: View, b_t: View, scale: float, out: View):
-        return on_hopper(a, b_t, scale, out, None, True, tile)
+        return on_hopper(a, b_t, scale, out, column_scales=None, pdl=True, tile=tile)
 
     check_gemm(launch, 70, 68, 272, padding=4)

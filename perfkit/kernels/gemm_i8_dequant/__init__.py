@@ -1,7 +1,15 @@
-"""out[m, n] = scale * (a[m, k] @ b[k, n]), from int8 to float32, with exact int32 sums.
+"""An int8 GEMM with a float32 result: out[m, n] = scale * (a[m, k] @ b[k, n]).
 
-`column_scales`, if given, multiply the columns too. `product` has the problem, `tiled` the kernels
-of the first three rungs, and `hopper` the tuned one.
+The accumulators are int32, so the sums are exact. `column_scales`, if given, scale each column too.
+
+plain        Each thread computes one output, straight from global memory.
+shared_dp4a  Blocks stage tiles in shared memory, and multiply with dp4a.
+mma_async    Tensor cores multiply (mma.sync), fed by a cp.async pipeline.
+tuned        A persistent, warp-specialized kernel for sm_90 uses TMA and wgmma.
+tuned_pdl    This is `tuned` with programmatic dependent launch.
+no_results   This probe is `tuned` without its stores to global memory.
+
+`product` has the problem, `tiled` the first three kernels, and `hopper` the tuned one.
 """
 
 import functools
@@ -19,40 +27,58 @@ from perfkit.kernels.gemm_i8_dequant.product import (
     transposed,
 )
 from perfkit.kernels.parts.variants import planned_variant
-from perfkit.lang import Launch, ceil_div, launcher
+from perfkit.lang import Array, Launch, Stream, ceil_div, launcher
 
 __all__ = ["mma_async", "plain", "problem", "shared_dp4a", "transposed", "tuned", "tuned_pdl"]
 
 
 def _aligned(a: View, b_t: View) -> bool:
+    """Whether every row of both operands starts at a multiple of 16 bytes."""
     return (a.address | b_t.address | a.shape[1]) % 16 == 0
 
 
 @launcher
-def plain(a: View, b: View, scale: float, out: View, column_scales: View | None = None) -> Launch:
-    """A thread for each output, which loads two bytes for every product."""
+def plain(
+    a: Array,
+    b: Array,
+    scale: float,
+    out: Array,
+    column_scales: Array | None = None,
+    stream: Stream = None,
+) -> Launch:
+    """Each thread computes one output, and loads two bytes for every multiply-add."""
     *_, k = checked_sizes(a, out, column_scales, b=b)
-    kernel = tiled.per_output(column_scales is not None)
+    kernel = tiled.gemm_thread_per_output(by_column=column_scales is not None)
     return over_tiles(kernel, tiled.PLAIN_TILE, (a, b, k), scale, out, column_scales)
 
 
 @launcher
 def shared_dp4a(
-    a: View, b_t: View, scale: float, out: View, column_scales: View | None = None
+    a: Array,
+    b_t: Array,
+    scale: float,
+    out: Array,
+    column_scales: Array | None = None,
+    stream: Stream = None,
 ) -> Launch:
     """Tiles in shared memory use each loaded byte 64 times, and dp4a does four products at once."""
     *_, k = checked_sizes(a, out, column_scales, b_t=b_t)
-    kernel = tiled.shared_dp4a(_aligned(a, b_t), column_scales is not None)
+    kernel = tiled.gemm_dp4a(_aligned(a, b_t), by_column=column_scales is not None)
     return over_tiles(kernel, tiled.DP4A_TILE, (a, b_t, k), scale, out, column_scales)
 
 
 @launcher
 def mma_async(
-    a: View, b_t: View, scale: float, out: View, column_scales: View | None = None
+    a: Array,
+    b_t: Array,
+    scale: float,
+    out: Array,
+    column_scales: Array | None = None,
+    stream: Stream = None,
 ) -> Launch:
-    """The tensor cores do 4096 products an instruction, while asynchronous copies fetch ahead."""
+    """The tensor cores do 4096 products an instruction, while cp.async loads later tiles."""
     *_, k = checked_sizes(a, out, column_scales, b_t=b_t)
-    kernel = tiled.mma_async(_aligned(a, b_t), column_scales is not None)
+    kernel = tiled.gemm_mma_async(_aligned(a, b_t), by_column=column_scales is not None)
     return over_tiles(kernel, tiled.MMA_TILE, (a, b_t, k), scale, out, column_scales)
 
 
@@ -63,62 +89,81 @@ def on_hopper(
     out: View,
     column_scales: View | None,
     pdl: bool,
-    tile: hopper.Tile | None = None,
+    tile: hopper.TileConfig | None = None,
 ) -> Launch:
+    """Plans the wgmma kernel, or `mma_async` if TMA cannot address the operands."""
     m, n, k = checked_sizes(a, out, column_scales, b_t=b_t)
     tile = tile or hopper.choose(m, n)
-    sources, target = (
-        (TensorMap(a, tile.rows), TensorMap(b_t, tile.cols)),
-        TensorMap(out, hopper.OUT_ROWS),
-    )
-    if not all(boxes.possible for boxes in sources):
+    a_map = TensorMap(a, tile.rows)
+    b_map = TensorMap(b_t, tile.cols)
+    out_map = TensorMap(out, hopper.OUT_ROWS)
+    if not (a_map.possible and b_map.possible):
         arrays = {"a": a, "b_t": b_t, "out": out, "column_scales": column_scales}
         return mma_async.launches(scale=scale, **arrays)[0]
-    kernel = hopper.wgmma_gemm(tile, target.possible, column_scales is not None, pdl)
-    maps = *sources, target if target.possible else sources[0]
+    tma_store = out_map.possible
+    if not tma_store:
+        out_map = a_map  # The kernel stores nothing through this map, but it must be a valid one.
+    kernel = hopper.wgmma_gemm(tile, tma_store, by_column=column_scales is not None, pdl=pdl)
     tiles = ceil_div(m, tile.rows) * ceil_div(n, tile.cols)
-    launch = over_tiles(kernel, tile[:2], (*maps, k, tiles), scale, out, column_scales)
+    sources = a_map, b_map, out_map, k, tiles
+    launch = over_tiles(kernel, (tile.rows, tile.cols), sources, scale, out, column_scales)
     return replace(launch, grid=(hopper.grid(tiles), 1))
 
 
 @launcher
-def tuned(a: View, b_t: View, scale: float, out: View, column_scales: View | None = None) -> Launch:
-    """The copy engine (TMA) moves the tiles both ways, and wgmma multiplies them where they lie.
+def tuned(
+    a: Array,
+    b_t: Array,
+    scale: float,
+    out: Array,
+    column_scales: Array | None = None,
+    stream: Stream = None,
+) -> Launch:
+    """TMA loads and stores the tiles, and wgmma reads its operands straight from shared memory.
 
-    Two teams of warps take tiles in turn, so that one writes while the other multiplies. The tile
-    shrinks with the shape, so that the card stays full. Where k is no multiple of 16, the engine
-    cannot address the rows, and this is mma_async.
+    Two consumers take output tiles in turn, so that one's epilogue overlaps the other's main loop.
+    Smaller shapes get smaller tiles, to keep the SMs busy. Where k is no multiple of 16, TMA cannot
+    address the rows, and this falls back to mma_async.
     """
     return on_hopper(a, b_t, scale, out, column_scales, pdl=False)
 
 
 @launcher
 def tuned_pdl(
-    a: View, b_t: View, scale: float, out: View, column_scales: View | None = None
+    a: Array,
+    b_t: Array,
+    scale: float,
+    out: Array,
+    column_scales: Array | None = None,
+    stream: Stream = None,
 ) -> Launch:
-    """The same, setting up its barriers while the launch before it ends."""
+    """This is tuned, but it sets up its barriers while the previous launch ends."""
     return on_hopper(a, b_t, scale, out, column_scales, pdl=True)
 
 
 @launcher
 def no_results(
-    a: View, b_t: View, scale: float, out: View, column_scales: View | None = None
+    a: Array,
+    b_t: Array,
+    scale: float,
+    out: Array,
+    column_scales: Array | None = None,
+    stream: Stream = None,
 ) -> Launch:
-    """tuned, but the copy engine is told that the output has one row, and drops all the others."""
+    """This is tuned, but the output's tensor map has one row, so TMA drops all the others."""
     launch = on_hopper(a, b_t, scale, out, column_scales, pdl=False)
-    first, second, target, *rest = launch.arguments
-    if not isinstance(target, TensorMap) or target.matrix is not out:
-        raise UnsupportedError("needs arrays that the copy engine can address")
-    one_row = TensorMap(replace(out, shape=(1, out.shape[1])), target.rows)
-    return replace(launch, arguments=(first, second, one_row, *rest))
+    a_map, b_map, out_map, *rest = launch.arguments
+    if not isinstance(out_map, TensorMap) or out_map.matrix is not out:
+        raise UnsupportedError("needs arrays that TMA can address")
+    one_row = TensorMap(replace(out, shape=(1, out.shape[1])), out_map.rows)
+    return replace(launch, arguments=(a_map, b_map, one_row, *rest))
 
 
 variants = [
     planned_variant(plain, functools.partial(example_arguments, b="b")),
-    *(
-        planned_variant(fn, example_arguments, prepare=transposed)
-        for fn in (shared_dp4a, mma_async, tuned)
-    ),
+    planned_variant(shared_dp4a, example_arguments, prepare=transposed),
+    planned_variant(mma_async, example_arguments, prepare=transposed),
+    planned_variant(tuned, example_arguments, prepare=transposed),
     planned_variant(tuned_pdl, example_arguments, prepare=transposed, pdl=True),
     planned_variant(
         no_results,

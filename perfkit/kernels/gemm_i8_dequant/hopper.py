@@ -1,7 +1,15 @@
-"""The tuned kernel: the copy engine feeds a ring of stages, which `wgmma` multiplies in place.
+"""The tuned kernel: a producer warp fills a pipeline by TMA, and consumers multiply with wgmma.
 
-A block stays for several tiles. Two teams of warps take them in turn, so that the tensor cores
-multiply one team's tile while the other writes its results.
+Blocks are persistent: each computes several output tiles. A consumer is one warpgroup for each 64
+rows of a tile. Two consumers take the block's tiles in turn (the ping-pong schedule), so that one
+uses the tensor cores while the other runs its epilogue.
+
+Shared memory holds the pipeline's stages, then an output buffer for each consumer warp, and then
+these mbarriers, of 8 bytes each:
+
+full[stage]     completes when TMA has written the stage.
+empty[stage]    completes when every warpgroup of a consumer has read the stage.
+turn[consumer]  completes when the previous consumer has issued its tile's last wgmma.
 """
 
 import functools
@@ -9,10 +17,12 @@ from typing import Any, NamedTuple
 
 from perfkit import driver
 from perfkit.driver.tensor_maps import TensorMap
-from perfkit.kernels.gemm_i8_dequant.product import corner
+from perfkit.kernels.gemm_i8_dequant.product import EpilogueArguments, tile_origin
 from perfkit.lang import (
+    DeviceFunction,
     Floats,
     Kernel,
+    LocalArray,
     ceil_div,
     cuda,
     device_function,
@@ -25,148 +35,197 @@ from perfkit.lang import (
     u32,
 )
 
-DEPTH = TensorMap.WIDTH
-# A warp's results leave in boxes of 16 rows by 32 floats.
-OUT_ROWS, OUT_COLS, OUT_BYTES = 16, 32, 2048
+# A stage holds this many elements of k, for each row of the tiles of A and B.
+TILE_K = TensorMap.WIDTH
+# A warp stores this many rows and columns of results at a time, through its output buffer.
+OUT_ROWS, OUT_COLS = 16, 32
+OUT_BYTES = 4 * OUT_ROWS * OUT_COLS
+# The 128-byte swizzle repeats every eight rows, so tiles must start at a multiple of this.
+ALIGNMENT = 1024
 
 
-class Tile(NamedTuple):
-    """A team's part of the output, the stages of the ring, and the block's count of teams."""
+class TileConfig(NamedTuple):
+    """The size of an output tile, the depth of the pipeline, and the consumers in a block."""
 
     rows: int
     cols: int
     stages: int
-    teams: int = 1
+    consumers: int = 1
 
     def __str__(self) -> str:
-        return f"{self.rows} x {self.cols}, {self.stages} stages, {self.teams} teams"
+        return f"{self.rows} x {self.cols}, {self.stages} stages, {self.consumers} consumers"
 
     @property
     def stage_bytes(self) -> int:
-        return (self.rows + self.cols) * DEPTH
+        return (self.rows + self.cols) * TILE_K
+
+
+# `choose` tries these in order.
+TILE_CONFIGS = (
+    TileConfig(rows=128, cols=128, stages=6, consumers=2),
+    TileConfig(rows=64, cols=128, stages=6, consumers=2),
+    TileConfig(rows=64, cols=64, stages=8, consumers=1),
+    TileConfig(rows=64, cols=32, stages=6, consumers=1),
+)
 
 
 @device_function
-def advance(slot: int, parity: int, stages: int) -> tuple[int, int]:
-    wraps = slot == stages - 1
-    return i32(0 if wraps else slot + 1), i32(parity ^ wraps)
+def advance(stage: int, parity: int, stages: int) -> tuple[int, int]:
+    """Returns the next stage and its barriers' phase parity, which flips at each wrap."""
+    wraps = stage == stages - 1
+    return i32(0 if wraps else stage + 1), i32(parity ^ wraps)
 
 
 @functools.cache
-def producer(tile: Tile) -> Any:
-    """One warp fills the ring. It refills a stage once a whole team has called it `empty`."""
-    rows, cols, stages, stage_bytes = tile.rows, tile.cols, tile.stages, tile.stage_bytes
+def producer(tile: TileConfig) -> DeviceFunction:
+    """One warp loads the operands of all the block's tiles, each stage as soon as it is empty."""
+    rows, cols, stages, _ = tile
+    stage_bytes = tile.stage_bytes
 
     @device_function
-    def fill(ring: int, full: int, a: Any, b: Any, k: int, down: int, tiles: int) -> None:
-        slot, parity, number = i32(0), i32(1), ptx.block()  # A new barrier counts as past phase 1.
-        while number < tiles:
-            (top, left), col = corner(number, down, rows, cols), i32(0)
+    def produce(
+        pipeline: int, full: int, a: TensorMap, b: TensorMap, k: int, tiles_m: int, tiles: int
+    ) -> None:
+        # A wait for parity 1 passes on a new barrier, so every stage starts empty.
+        stage, parity = i32(0), i32(1)
+        tile_index = ptx.block()
+        while tile_index < tiles:
+            top, left = tile_origin(tile_index, tiles_m, rows, cols)
+            col = i32(0)
             while col < i32(k):
-                stage, barrier = ring + slot * stage_bytes, full + 8 * slot
-                ptx.mbarrier_wait(barrier + 8 * stages, parity)
+                buffer = pipeline + stage * stage_bytes
+                barrier = full + 8 * stage
+                ptx.mbarrier_wait(barrier + 8 * stages, parity)  # This is empty[stage].
                 if ptx.elect_sync():
                     ptx.mbarrier_arrive_expect_tx(barrier, stage_bytes)
-                    ptx.tma_load_2d(stage, a, top, col, barrier)
-                    ptx.tma_load_2d(stage + rows * DEPTH, b, left, col, barrier)
-                (slot, parity), col = advance(slot, parity, stages), i32(col + DEPTH)
-            number += cuda.gridDim.x
+                    ptx.tma_load_2d(buffer, a, top, col, barrier)
+                    ptx.tma_load_2d(buffer + rows * TILE_K, b, left, col, barrier)
+                stage, parity = advance(stage, parity, stages)
+                col = i32(col + TILE_K)
+            tile_index += cuda.gridDim.x
 
-    return fill
+    return produce
 
 
 @functools.cache
-def consumer(tile: Tile) -> Any:
-    """A group of four warps multiplies its 64 rows of each stage, as soon as that is `full`.
+def main_loop(tile: TileConfig) -> DeviceFunction:
+    """A warpgroup multiplies its 64 rows of one output tile, in `steps` steps of one stage each.
 
-    `step` counts the block's stages so far. The tensor cores wait whenever this loop's own
-    instructions take longer than a stage's products, so all its figures are 32-bit and uniform.
+    `first_step` counts the steps of the block's earlier tiles. The tensor cores idle whenever the
+    loop's own instructions take longer than a stage's wgmmas, so its variables are all 32-bit and
+    warp-uniform.
     """
-    stages, pitch, b_offset = tile.stages, tile.stage_bytes // 16, tile.rows * DEPTH
-    multiply_add, finish = ptx.wgmma_mma_async(tile.cols), ptx.wgmma_wait_all(tile.cols)
+    stages = tile.stages
+    stage_stride = tile.stage_bytes // 16  # A descriptor counts addresses in units of 16 bytes.
+    b_offset = tile.rows * TILE_K
+    wgmma = ptx.wgmma_mma_async(tile.cols)
+    wait_for_all = ptx.wgmma_wait_all(tile.cols)
 
     @device_function
-    def multiply(sums: Any, ring: int, barriers: Any, group: int, step: int, steps: int) -> None:
-        (full, next_turn), leads = barriers, ptx.thread() & 127 == 0
-        a, b = (
-            ptx.wgmma_descriptor(ring + group * 64 * DEPTH),
-            ptx.wgmma_descriptor(ring + b_offset),
-        )
-        slot, parity = i32(u32(step) % u32(stages)), i32(u32(step) // u32(stages) & 1)
-        before, left = i32(0), i32(steps)
+    def multiply(
+        accumulators: LocalArray,
+        pipeline: int,
+        barriers: tuple[int, int],
+        warpgroup: int,
+        first_step: int,
+        steps: int,
+    ) -> None:
+        full, next_turn = barriers
+        is_leader = ptx.thread() & 127 == 0
+        a = ptx.wgmma_descriptor(pipeline + warpgroup * 64 * TILE_K)
+        b = ptx.wgmma_descriptor(pipeline + b_offset)
+        stage, parity = i32(u32(first_step) % u32(stages)), i32(u32(first_step) // u32(stages) & 1)
+        previous, remaining = i32(0), i32(steps)
         while True:
-            ptx.mbarrier_wait(full + 8 * slot, parity)
+            ptx.mbarrier_wait(full + 8 * stage, parity)
             ptx.wgmma_fence()
-            for at in range(0, DEPTH // 16, ptx.WGMMA_K_BYTES // 16):
-                multiply_add(sums, 0, a + slot * pitch + at, b + slot * pitch + at)
+            for at in range(0, TILE_K // 16, ptx.WGMMA_K_BYTES // 16):
+                wgmma(accumulators, 0, a + stage * stage_stride + at, b + stage * stage_stride + at)
             ptx.wgmma_commit_and_wait_previous()
-            ptx.mbarrier_arrive(full + 8 * (stages + before), leads and left != i32(steps))
-            before, left = slot, i32(left - 1)
-            slot, parity = advance(slot, parity, stages)
-            if left == 0:
+            # The previous step, if there was one, has now finished, so its stage is empty.
+            ptx.mbarrier_arrive(
+                full + 8 * (stages + previous), is_leader and remaining != i32(steps)
+            )
+            previous = stage
+            remaining = i32(remaining - 1)
+            stage, parity = advance(stage, parity, stages)
+            if remaining == 0:
                 break
         ptx.mbarrier_arrive(next_turn, ptx.thread() & 31 == 0)
-        finish(sums, 0)
-        ptx.mbarrier_arrive(full + 8 * (stages + before), leads)
+        wait_for_all(accumulators, 0)
+        ptx.mbarrier_arrive(full + 8 * (stages + previous), is_leader)
 
     return multiply
 
 
 @functools.cache
-def writer(cols: int, boxed: bool, by_column: bool, number: int = 0) -> Any:
-    """A warp scales its 16 rows into its box in shared memory, sends that off, and goes on to the
-    next columns. That is by recursion, because the compiler would not unroll a loop of this size.
+def epilogue(cols: int, tma_store: bool, by_column: bool, part: int = 0) -> DeviceFunction:
+    """A warp scales 16 x 32 results into its output buffer, and stores that by TMA.
 
-    Where the copy engine cannot address the output, the warp writes the box out itself.
+    It then does the next `part` of its columns by recursion, because the compiler would not unroll
+    a loop of this size. Without `tma_store`, the warp copies the buffer to global memory itself.
     """
-    more = (number + 1) * OUT_COLS < cols
-    write_next: Any = writer(cols, boxed, by_column, number + 1) if more else None
+    has_next = (part + 1) * OUT_COLS < cols
+    store_next: Any = epilogue(cols, tma_store, by_column, part + 1) if has_next else None
 
     @device_function
-    def write(sums: Any, box: int, out_boxes: Any, result: Any, top: int, left: int) -> None:
-        out, column_scales, scale, m, n, pitch = result
-        lane, own = ptx.thread() & 31, cuda.local.array(16, f32)
+    def store(
+        accumulators: LocalArray,
+        buffer: int,
+        out_map: TensorMap,
+        output: EpilogueArguments,
+        top: int,
+        left: int,
+    ) -> None:
+        out, column_scales, scale, m, n, pitch = output
+        lane = ptx.thread() & 31
+        scaled = cuda.local.array(16, f32)
+        # Of every 8 columns, lane 4g + t has four accumulators: columns 2t and 2t + 1 of row g, and
+        # then the same two of row g + 8.
         g, t = lane >> 2, lane & 3
         for i in range(16):
             col = min(left + 8 * (i >> 2) + 2 * t + (i & 1), n - 1)
-            own[i] = f32(sums[16 * number + i]) * (
+            scaled[i] = f32(accumulators[16 * part + i]) * (
                 scale * column_scales[col] if by_column else scale
             )
         ptx.tma_store_wait_read()
-        ptx.bar_warp_sync()  # The box is free again.
+        ptx.bar_warp_sync()  # The previous store has read the buffer.
         for j in range(4):
-            to = box + 128 * g + (32 * j + 8 * t ^ g << 4)
-            ptx.st_shared_v2_f32(to, own[4 * j], own[4 * j + 1])
-            ptx.st_shared_v2_f32(to + 1024, own[4 * j + 2], own[4 * j + 3])
+            # A row takes 128 bytes, and the xor applies the tensor map's swizzle.
+            to = buffer + 128 * g + ((32 * j + 8 * t) ^ (g << 4))
+            ptx.st_shared_v2_f32(to, scaled[4 * j], scaled[4 * j + 1])
+            ptx.st_shared_v2_f32(to + 8 * 128, scaled[4 * j + 2], scaled[4 * j + 3])
         ptx.fence_proxy_async()
         ptx.bar_warp_sync()
-        if boxed and ptx.elect_sync():
-            ptx.tma_store_2d(box, out_boxes, top, left)
-        for row in range(0 if boxed else min(OUT_ROWS, m - top)):
+        if tma_store and ptx.elect_sync():
+            ptx.tma_store_2d(buffer, out_map, top, left)
+        for row in range(0 if tma_store else min(OUT_ROWS, m - top)):
             if left + lane < n:
-                value = ptx.ld_shared_f32(box + 128 * row + (4 * lane ^ (row & 7) << 4))
+                value = ptx.ld_shared_f32(buffer + 128 * row + ((4 * lane) ^ ((row & 7) << 4)))
                 out[(top + row) * pitch + left + lane] = value
-        if more:
-            write_next(sums, box, out_boxes, result, top, left + OUT_COLS)
+        if has_next:
+            store_next(accumulators, buffer, out_map, output, top, left + OUT_COLS)
 
-    return write
+    return store
 
 
 @specialized
-def wgmma_gemm(tile: Tile, boxed: bool, by_column: bool, pdl: bool) -> Kernel:
-    """Each 16 rows of a team's tile have a warp. One more warp, the last, only starts copies.
-
-    The barriers are the stages' `full` ones, their `empty` ones, and each team's turn.
-    """
-    rows, cols, stages, teams = tile
-    fill, multiply, write = producer(tile), consumer(tile), writer(cols, boxed, by_column)
-    warps, count, ring_bytes = rows // OUT_ROWS, cols // 2, stages * tile.stage_bytes
-    workers, memory = warps * teams, ring_bytes + warps * teams * OUT_BYTES
+def wgmma_gemm(tile: TileConfig, tma_store: bool, by_column: bool, pdl: bool) -> Kernel:
+    """Each consumer has a warp for every 16 rows of a tile. The last warp is the producer."""
+    rows, cols, stages, consumers = tile
+    produce = producer(tile)
+    multiply = main_loop(tile)
+    store = epilogue(cols, tma_store, by_column)
+    warps_per_tile = rows // OUT_ROWS
+    consumer_warps = warps_per_tile * consumers
+    accumulator_count = cols // 2
+    pipeline_bytes = stages * tile.stage_bytes
+    buffer_bytes = pipeline_bytes + consumer_warps * OUT_BYTES
 
     def kernel(
         a: TensorMap,
         b_t: TensorMap,
-        out_boxes: TensorMap,
+        out_map: TensorMap,
         k: int,
         tiles: int,
         out: Floats,
@@ -175,67 +234,75 @@ def wgmma_gemm(tile: Tile, boxed: bool, by_column: bool, pdl: bool) -> Kernel:
         m: int,
         n: int,
         pitch: int,
-        down: int,
+        tiles_m: int,
     ) -> None:
-        sums, warp = cuda.local.array(count, i32), u32(ptx.shfl_lane_0(ptx.thread() >> 5))
-        ring = ptx.cvta_shared(cuda.shared.array(0, u8), 0) + 1023 & -1024
-        full, turns = ring + memory, ring + memory + 16 * stages
-        if warp == workers:
+        accumulators = cuda.local.array(accumulator_count, i32)
+        warp = u32(ptx.shfl_lane_0(ptx.thread() >> 5))
+        pipeline = (ptx.cvta_shared(cuda.shared.array(0, u8), 0) + (ALIGNMENT - 1)) & -ALIGNMENT
+        full = pipeline + buffer_bytes
+        turns = pipeline + buffer_bytes + 16 * stages
+        if warp == consumer_warps:
             ptx.prefetch_tensormap(a)
             ptx.prefetch_tensormap(b_t)
-            if ptx.elect_sync():  # With a lane for each barrier, they would take far longer.
-                for slot in range(stages):
-                    ptx.mbarrier_init(full + 8 * slot, 1)
-                    ptx.mbarrier_init(full + 8 * (stages + slot), warps // 4)
-                for team in range(teams):
-                    ptx.mbarrier_init(turns + 8 * team, warps)
+            if ptx.elect_sync():  # One lane does this far faster than a lane for each barrier.
+                for stage in range(stages):
+                    ptx.mbarrier_init(full + 8 * stage, 1)
+                    ptx.mbarrier_init(full + 8 * (stages + stage), warps_per_tile // 4)
+                for consumer in range(consumers):
+                    ptx.mbarrier_init(turns + 8 * consumer, warps_per_tile)
                 ptx.fence_proxy_async()
-        cuda.syncthreads()  # Every barrier exists before anybody waits at it.
+        cuda.syncthreads()  # Every barrier is initialized before any thread waits at it.
         if pdl:
             ptx.griddepcontrol_launch_dependents()
             ptx.griddepcontrol_wait()
-        if warp == workers:
-            fill(ring, full, a, b_t, k, down, tiles)
+        if warp == consumer_warps:
+            produce(pipeline, full, a, b_t, k, tiles_m, tiles)
             return
         if warp == 0:
-            ptx.prefetch_tensormap(out_boxes)
-        team, place, steps = i64(warp) // warps, i64(warp) % warps, (k + DEPTH - 1) >> 7
-        barriers, own = (full, turns + 8 * ((team + 1) % teams)), team
-        while ptx.block() + own * cuda.gridDim.x < tiles:
-            top, left = corner(ptx.block() + own * cuda.gridDim.x, down, rows, cols)
-            for i in range(count):
-                sums[i] = 0
-            if teams > 1 and own > 0:
-                ptx.mbarrier_wait(turns + 8 * team, (own - 1) // teams & 1)
-            multiply(sums, ring, barriers, place >> 2, own * steps, steps)
-            result, box = (
-                (out, column_scales, scale, m, n, pitch),
-                ring + ring_bytes + warp * OUT_BYTES,
-            )
-            write(sums, box, out_boxes, result, top + OUT_ROWS * place, left)
-            own += teams
-        ptx.tma_store_wait_read()  # Shared memory must outlast the copies.
+            ptx.prefetch_tensormap(out_map)
+        consumer = i64(warp) // warps_per_tile
+        warp_in_tile = i64(warp) % warps_per_tile
+        steps = (k + TILE_K - 1) >> 7
+        barriers = full, turns + 8 * ((consumer + 1) % consumers)
+        nth_tile = consumer  # This counts the block's own tiles.
+        while ptx.block() + nth_tile * cuda.gridDim.x < tiles:
+            top, left = tile_origin(ptx.block() + nth_tile * cuda.gridDim.x, tiles_m, rows, cols)
+            for i in range(accumulator_count):
+                accumulators[i] = 0
+            if consumers > 1 and nth_tile > 0:
+                ptx.mbarrier_wait(turns + 8 * consumer, (nth_tile - 1) // consumers & 1)
+            multiply(accumulators, pipeline, barriers, warp_in_tile >> 2, nth_tile * steps, steps)
+            output = out, column_scales, scale, m, n, pitch
+            buffer = pipeline + pipeline_bytes + warp * OUT_BYTES
+            store(accumulators, buffer, out_map, output, top + OUT_ROWS * warp_in_tile, left)
+            nth_tile += consumers
+        ptx.tma_store_wait_read()  # Shared memory must outlast the stores that read it.
 
-    shared_bytes = 1024 + memory + 16 * stages + 8 * teams
+    barrier_bytes = 8 * (2 * stages + consumers)
     return Kernel(
         kernel,
-        32 * workers + 32,
+        32 * (consumer_warps + 1),
         min_arch=90,
         arch_specific=True,
-        shared_bytes=shared_bytes,
+        shared_bytes=ALIGNMENT + buffer_bytes + barrier_bytes,
         pdl=pdl,
     )
 
 
 def grid(tiles: int) -> int:
-    """At most a block for each multiprocessor, with equal shares."""
-    return ceil_div(tiles, ceil_div(tiles, driver.processors())) if tiles else 0
+    """Returns the fewest blocks that finish in as few rounds of tiles as a block on every SM."""
+    if tiles == 0:
+        return 0
+    tiles_per_block = ceil_div(tiles, driver.processors())
+    return ceil_div(tiles, tiles_per_block)
 
 
-def choose(m: int, n: int) -> Tile:
-    """The largest tile that still gives most multiprocessors one."""
-    for tile in (Tile(128, 128, 6, 2), Tile(64, 128, 6, 2), Tile(64, 64, 8)):
+def choose(m: int, n: int) -> TileConfig:
+    """Returns the largest tile that is not mostly padding, and gives over half the SMs work."""
+    *larger, smallest = TILE_CONFIGS
+    for tile in larger:
         fits = tile.rows < 2 * m and tile.cols < 2 * n
-        if fits and ceil_div(m, tile.rows) * ceil_div(n, tile.cols) > driver.processors() // 2:
+        tiles = ceil_div(m, tile.rows) * ceil_div(n, tile.cols)
+        if fits and tiles > driver.processors() // 2:
             return tile
-    return Tile(64, 32, 6)
+    return smallest
