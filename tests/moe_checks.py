@@ -12,10 +12,10 @@ from perfkit.harness.check.judge import judge
 from perfkit.harness.check.layout import sentinel
 from perfkit.kernels import moe
 
-RUNGS = [
-    (name, rung)
+KERNEL_VARIANTS = [
+    (name, variant_name)
     for name in ("moe_group", "moe_combine", "moe_layer")
-    for rung, variant in pk.builtin(name)[1].items()
+    for variant_name, variant in pk.builtin(name)[1].items()
     if variant.role == "kernel"
 ]
 
@@ -41,10 +41,11 @@ def three_bad(inputs):
     table(inputs)[[0, 2, -1]] = -2, 2**31 - 1, -(2**31)
 
 
-def check_moe(name, rung, shape, change=lambda inputs: None):
+def check_moe(name, variant_name, shape, change=lambda inputs: None):
     problem, variants = pk.builtin(name)
-    variant, case = variants[rung], Case(problem, {"routing": "random"} | shape, seed=3)
-    case.inputs = {key: value.copy() for key, value in case.inputs.items()}
+    variant, case = variants[variant_name], Case(problem, {"routing": "random"} | shape, seed=3)
+    # The reference shares this dictionary, so it is updated and not replaced.
+    case.inputs.update({key: value.copy() for key, value in case.inputs.items()})
     change(case.inputs)
     given = {key: there(value) for key, value in case.inputs.items()}
     for key, scratch in case.prepared(variant).items():  # Working memory may hold anything.

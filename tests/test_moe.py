@@ -112,6 +112,6 @@ def test_counting_is_one_launch_where_the_routes_allow():
 
 
 @given(st.integers(1, 100_000), st.integers(1, 1024), st.integers(1, 200), st.integers(1, 200))
-def test_the_tuned_rule_covers_every_row_and_span(routes, experts, pieces, groups):
-    _, units, ways = tensor.choose(routes, experts, 32 * pieces, 64 * groups)
-    assert 32 * pieces % (16 * units) == 0 and ways <= -(-groups // 4)
+def test_the_tuned_rule_covers_every_row_and_k_tile(routes, experts, pieces, groups):
+    _, row_warps, split_k = tensor.choose(routes, experts, 32 * pieces, 64 * groups)
+    assert 32 * pieces % (16 * row_warps) == 0 and split_k <= -(-groups // 4)

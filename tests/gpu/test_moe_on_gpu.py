@@ -1,5 +1,5 @@
 import pytest
-from moe_checks import RUNGS, all_dropped, all_to_one, check_moe, some_dropped, three_bad
+from moe_checks import KERNEL_VARIANTS, all_dropped, all_to_one, check_moe, some_dropped, three_bad
 
 import perfkit as pk
 from perfkit import driver
@@ -21,20 +21,26 @@ def compiled_together():
     if (arch := driver.card().arch) < 80:
         pytest.skip("it needs sm_80 or later")
     shapes = [
-        (name, rung, shape_of(name, sizes)) for name, rung in RUNGS for sizes in [*SIZES, MANY]
+        (name, variant_name, shape_of(name, sizes))
+        for name, variant_name in KERNEL_VARIANTS
+        for sizes in [*SIZES, MANY]
     ]
-    kernels = [k for name, rung, s in shapes for k in pk.builtin(name)[1][rung].kernels(**s)]
+    kernels = [
+        k
+        for name, variant_name, s in shapes
+        for k in pk.builtin(name)[1][variant_name].kernels(**s)
+    ]
     compile_kernels(kernels, arch)
 
 
-@pytest.mark.parametrize(("name", "rung"), RUNGS)
-def test_edge_shapes(name, rung):
+@pytest.mark.parametrize(("name", "variant_name"), KERNEL_VARIANTS)
+def test_edge_shapes(name, variant_name):
     for sizes in SIZES:
-        check_moe(name, rung, shape_of(name, sizes))
-    check_moe(name, rung, shape_of(name, RAGGED, "skewed"))
+        check_moe(name, variant_name, shape_of(name, sizes))
+    check_moe(name, variant_name, shape_of(name, RAGGED, "skewed"))
     for change in (all_to_one, some_dropped, all_dropped, three_bad):
-        check_moe(name, rung, shape_of(name, RAGGED), change)
-    check_moe(name, rung, shape_of(name, SIZES[-1]), three_bad)
+        check_moe(name, variant_name, shape_of(name, RAGGED), change)
+    check_moe(name, variant_name, shape_of(name, SIZES[-1]), three_bad)
 
 
 def test_edge_shapes_of_large_tiles(monkeypatch):
@@ -46,10 +52,12 @@ def test_edge_shapes_of_large_tiles(monkeypatch):
     check_moe("moe_layer", "tuned", shape)
 
 
-@pytest.mark.parametrize(("name", "rung"), [each for each in RUNGS if "tuned_" not in each[1]])
-def test_65536_tokens_give_the_same_bits_twice(name, rung):
+@pytest.mark.parametrize(
+    ("name", "variant_name"), [each for each in KERNEL_VARIANTS if "tuned_" not in each[1]]
+)
+def test_65536_tokens_give_the_same_bits_twice(name, variant_name):
     first, again = (
-        check_moe(name, rung, shape_of(name, MANY, "skewed"), some_dropped) for _ in "12"
+        check_moe(name, variant_name, shape_of(name, MANY, "skewed"), some_dropped) for _ in "12"
     )
     assert all(first[key].tobytes() == again[key].tobytes() for key in first)
 

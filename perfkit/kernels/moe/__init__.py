@@ -1,6 +1,13 @@
-"""A mixture of experts: grouping routes by expert, the experts' products, and combining.
+"""A mixture of experts: grouping routes by expert, the experts' GEMMs, and combining.
 
-`group`, `combine` and `layer` each hold a problem and its rungs. `routing` is what they share.
+A route is one token's choice of one expert, and its place is its index in expert order. Three
+modules each hold a problem, and list its variants:
+
+group    moe_group gathers the routes' rows into expert order.
+combine  moe_combine adds up each token's weighted results.
+layer    moe_layer does both, with the experts' 4-bit GEMMs between them.
+
+`routing` has what they share, and `stages` has probes that time one stage of the layer.
 """
 
 from perfkit.kernels.moe import combine, group, layer, stages

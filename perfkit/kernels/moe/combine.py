@@ -1,6 +1,10 @@
-"""out[t] = the sum over j of weights[t, j] * rows[places[t, j]]. The place -1 adds nothing."""
+"""Combines the experts' results: out[t] = the sum over j of weights[t, j] * rows[places[t, j]].
 
-from typing import Any
+A dropped route has the place -1, and adds nothing.
+
+separate  One launch gathers the rows into token order, and a second one sums them.
+fused     One launch sums the rows as it gathers them.
+"""
 
 import numpy as np
 
@@ -10,9 +14,11 @@ from perfkit.kernels.moe.routing import report_unless_valid
 from perfkit.kernels.parts import operands
 from perfkit.kernels.parts.variants import planned_variant
 from perfkit.lang import (
+    Array,
     Floats,
     Kernel,
     Launch,
+    Stream,
     Words,
     ceil_div,
     cuda,
@@ -23,16 +29,22 @@ from perfkit.lang import (
     specialized,
 )
 from perfkit.spec.problem import Problem
+from perfkit.spec.variant import Scratch
 
 __all__ = ["fused", "problem", "separate", "work_bytes"]
 
 THREADS = 64
-# Up to about this many bytes of rows, all blocks run at once.
-ONE_WAVE = 4 << 20
+# Up to about this many bytes of rows, the whole grid is resident in one wave.
+ONE_WAVE_BYTES = 4 << 20
 
 
 def inputs(
-    rng: Any, experts: int, tokens: int, routing: str, top: int = 4, hidden: int = 256
+    rng: np.random.Generator,
+    experts: int,
+    tokens: int,
+    routing: str,
+    top: int = 4,
+    hidden: int = 256,
 ) -> dict[str, np.ndarray]:
     routes.check_shape(experts, tokens, top, hidden)
     ids = routes.draw_ids(rng, experts, tokens, routing, top)
@@ -55,11 +67,11 @@ problem = Problem(
 
 
 @specialized
-def combine(top: int, restores: bool, sums: bool, ahead: bool) -> Kernel:
-    """A thread owns four columns of a token, and adds its routes in their order.
+def combine(top: int, gathers: bool, sums: bool, prefetches: bool) -> Kernel:
+    """A thread takes four columns of a token. It `gathers` rows, `sums` them in order, or both.
 
-    A row's address waits for its place, which makes two trips to DRAM. With `ahead`, each block
-    meanwhile fetches an equal share of all rows into L2, for whichever block wants them.
+    A row's address depends on its place, so a gather waits for DRAM twice. With `prefetches`, each
+    block meanwhile prefetches an equal share of all rows into L2, for whichever block needs them.
     """
     count = 4 * top
 
@@ -69,30 +81,32 @@ def combine(top: int, restores: bool, sums: bool, ahead: bool) -> Kernel:
         weights: Floats,
         out: Floats,
         errors: Words,
-        total: int,
+        row_count: int,
         hidden: int,
     ) -> None:
-        own, factors = cuda.local.array(top, i32), cuda.local.array(top, f32)
+        own_places = cuda.local.array(top, i32)
+        factors = cuda.local.array(top, f32)
         values = cuda.local.array(count, f32)
-        first, col = ptx.block() * top, 4 * (cuda.blockIdx.y * THREADS + ptx.thread())
+        first = ptx.block() * top
+        col = 4 * (cuda.blockIdx.y * THREADS + ptx.thread())
         if col >= hidden:
             return
-        for j in range(top if ahead else 0):
+        for j in range(top if prefetches else 0):
             ptx.prefetch_l2(rows, (first + j) * hidden + col)
         for j in range(top):
-            own[j] = ptx.ld_b32(places, first + j, True)
+            own_places[j] = ptx.ld_b32(places, first + j, True)
             factors[j] = ptx.ld_f32(weights, first + j, True, 0) if sums else f32(0)
         for j in range(top):
-            kept = own[j] >= 0 and own[j] < total
-            if restores:
-                four = ptx.ld_v4_f32(rows, own[j] * hidden + col, kept, 0)
+            kept = own_places[j] >= 0 and own_places[j] < row_count
+            if gathers:
+                loaded = ptx.ld_v4_f32(rows, own_places[j] * hidden + col, kept, 0)
             else:
-                four = ptx.ld_v4_f32(rows, (first + j) * hidden + col, True, 0)
-            values[4 * j], values[4 * j + 1], values[4 * j + 2], values[4 * j + 3] = four
+                loaded = ptx.ld_v4_f32(rows, (first + j) * hidden + col, True, 0)
+            values[4 * j], values[4 * j + 1], values[4 * j + 2], values[4 * j + 3] = loaded
             factors[j] = factors[j] if kept else f32(0)
         for j in range(top):
             at = 4 * j
-            if sums:
+            if sums:  # The first four values become the accumulators.
                 for i in range(4):
                     values[i] = ptx.fma(factors[j], values[at + i], values[i] if j else f32(0))
             else:
@@ -102,9 +116,9 @@ def combine(top: int, restores: bool, sums: bool, ahead: bool) -> Kernel:
             ptx.st_v4_f32(
                 out, ptx.block() * hidden + col, values[0], values[1], values[2], values[3]
             )
-        if restores and col == 0:
+        if gathers and col == 0:
             for j in range(top):
-                report_unless_valid(errors, own[j], total)
+                report_unless_valid(errors, own_places[j], row_count)
 
     return Kernel(kernel, THREADS)
 
@@ -112,17 +126,22 @@ def combine(top: int, restores: bool, sums: bool, ahead: bool) -> Kernel:
 def plan(
     rows: View, places: View, weights: View, out: View, errors: View, restored: View | None
 ) -> list[Launch]:
-    """With room for the `restored` rows, in two launches."""
-    (tokens, top), hidden = places.shape, rows.shape[1]
+    """Plans two launches if there is a buffer for the `restored` rows, and otherwise one."""
+    tokens, top = places.shape
+    hidden = rows.shape[1]
 
-    def launch(source: View, target: View, restores: bool, sums: bool) -> Launch:
-        kernel = combine(top, restores, sums, restores and 4 * rows.size <= ONE_WAVE)
+    def launch(source: View, target: View, gathers: bool, sums: bool) -> Launch:
+        prefetches = gathers and 4 * rows.size <= ONE_WAVE_BYTES
+        kernel = combine(top, gathers, sums, prefetches)
         grid = tokens, ceil_div(hidden, 4 * THREADS)
         return kernel.over(grid, source, places, weights, target, errors, places.size, hidden)
 
     if restored is None:
-        return [launch(rows, out, True, True)]
-    return [launch(rows, restored, True, False), launch(restored, out, False, True)]
+        return [launch(rows, out, gathers=True, sums=True)]
+    return [
+        launch(rows, restored, gathers=True, sums=False),
+        launch(restored, out, gathers=False, sums=True),
+    ]
 
 
 def _check(rows: View, places: View, weights: View, **written: View) -> None:
@@ -141,7 +160,13 @@ def work_bytes(tokens: int, top: int, hidden: int) -> int:
 
 @launcher
 def separate(
-    rows: View, places: View, weights: View, out: View, work: View, errors: View
+    rows: Array,
+    places: Array,
+    weights: Array,
+    out: Array,
+    work: Array,
+    errors: Array,
+    stream: Stream = None,
 ) -> list[Launch]:
     """One launch puts the rows back in token order, and a second makes their weighted sums."""
     _check(rows, places, weights, out=out, work=work, errors=errors)
@@ -150,23 +175,25 @@ def separate(
 
 
 @launcher
-def fused(rows: View, places: View, weights: View, out: View, errors: View) -> list[Launch]:
-    """Sums the rows as it fetches them, which saves a launch and a trip through memory."""
+def fused(
+    rows: Array, places: Array, weights: Array, out: Array, errors: Array, stream: Stream = None
+) -> list[Launch]:
+    """One launch sums the rows as it gathers them, saving a launch and a trip through memory."""
     _check(rows, places, weights, out=out, errors=errors)
-    return plan(rows, places, weights, out, errors, None)
+    return plan(rows, places, weights, out, errors, restored=None)
 
 
-def prepare(tokens: int, top: int, hidden: int) -> dict[str, Any]:
+def prepare(tokens: int, top: int, hidden: int) -> dict[str, Scratch]:
     return routes.scratch(work_bytes(tokens, top, hidden))
 
 
-def example_arguments(tokens: int, top: int = 4, hidden: int = 256, **_: Any) -> dict[str, View]:
+def example_arguments(tokens: int, top: int = 4, hidden: int = 256, **_: object) -> dict[str, View]:
     return {
         "rows": placeholder(tokens * top, hidden),
         "places": placeholder(tokens, top, dtype="i4"),
         "weights": placeholder(tokens, top),
         "out": placeholder(tokens, hidden),
-        **routes.blank_scratch(work_bytes(tokens, top, hidden)),
+        **routes.example_scratch(work_bytes(tokens, top, hidden)),
     }
 
 

@@ -1,8 +1,10 @@
-"""The experts' products: each route's row times its expert's 4-bit matrix.
+"""The experts' GEMMs: each route's row times its expert's 4-bit matrix.
 
-A matrix's rows go in pairs, r and r + half. For the first product, which is `gated`, a pair is a
-gate and its up, and gives silu(gate) * up. `tensor` has the tuned kernel.
+Kernels take a matrix's rows in pairs, r and r + half. In the first GEMM, which is `gated`, a pair
+is a gate row and its up row, and gives silu(gate) * up. `tensor` has the tuned kernel.
 """
+
+from typing import Literal
 
 from perfkit.driver.views import View
 from perfkit.kernels.moe import tensor
@@ -10,14 +12,21 @@ from perfkit.kernels.moe.tiles import find_tile, slots
 from perfkit.kernels.silu_gate import precise_silu
 from perfkit.lang import Floats, Kernel, Launch, Words, cuda, f32, i32, ptx, reductions, specialized
 
+# This many weights of a row share a scale and a bias.
 GROUP = 64
-PLAIN_TILE, PLAIN_WARPS = 8, 4
+# A block of the float32 kernel has this many routes, and this many warps.
+PLAIN_TILE = 8
+PLAIN_WARPS = 4
+
+# "no_decode" is a probe: the tensor cores' kernel without the dequantization.
+Method = Literal["float32", "tensor_cores", "no_decode"]
 
 
 @specialized
-def plain(gated: bool) -> Kernel:
-    """A warp owns a pair of rows, and lane l their words l, l + 32 and so on. All is float32."""
-    warp_sum, count = reductions.warp_reduce("sum", 32), 2 * PLAIN_TILE
+def float32_experts(gated: bool) -> Kernel:
+    """A warp computes a pair of rows. Lane l takes their words l, l + 32, ... of 8 codes each."""
+    warp_sum = reductions.warp_reduce("sum", 32)
+    count = 2 * PLAIN_TILE
 
     def kernel(
         codes: Words,
@@ -33,14 +42,16 @@ def plain(gated: bool) -> Kernel:
         cols: int,
         pitch: int,
     ) -> None:
-        sums, weights = cuda.local.array(count, f32), cuda.local.array(16, f32)
-        order, lane = (sorted_ids, offsets, routes, experts), ptx.thread() & 31
-        piece, expert, first, held = find_tile(order, half // PLAIN_WARPS, PLAIN_TILE)
-        if held <= 0:
+        accumulators = cuda.local.array(count, f32)
+        weights = cuda.local.array(16, f32)
+        order = sorted_ids, offsets, routes, experts
+        lane = ptx.thread() & 31
+        row_block, expert, first, route_count = find_tile(order, half // PLAIN_WARPS, PLAIN_TILE)
+        if route_count <= 0:
             return
-        row = piece * PLAIN_WARPS + (ptx.thread() >> 5)
+        row = row_block * PLAIN_WARPS + (ptx.thread() >> 5)
         for i in range(count):
-            sums[i] = 0
+            accumulators[i] = 0
         for col in range(8 * lane, cols, 256):
             for h in range(2):
                 at = ((2 * expert + h) * half + row) * cols + col
@@ -48,18 +59,19 @@ def plain(gated: bool) -> Kernel:
                 for i in range(8):
                     weights[8 * h + i] = ptx.fma(f32(i32(word >> 4 * i & 15)), scale, bias)
             for j in range(count):
-                r, i = j >> 1, 4 * (j & 1)
-                four = ptx.ld_v4_f32(source, (first + r) * cols + col + i, r < held, 0)
+                r = j >> 1  # Each route's eight inputs take two loads.
+                i = 4 * (j & 1)
+                x = ptx.ld_v4_f32(source, (first + r) * cols + col + i, r < route_count, 0)
                 for k in range(4):
-                    sums[2 * r] = ptx.fma(weights[i + k], four[k], sums[2 * r])
-                    sums[2 * r + 1] = ptx.fma(weights[8 + i + k], four[k], sums[2 * r + 1])
+                    accumulators[2 * r] = ptx.fma(weights[i + k], x[k], accumulators[2 * r])
+                    accumulators[2 * r + 1] = ptx.fma(
+                        weights[8 + i + k], x[k], accumulators[2 * r + 1]
+                    )
         for r in range(PLAIN_TILE):
-            if r < held:
-                a, b, at = (
-                    warp_sum(sums[2 * r]),
-                    warp_sum(sums[2 * r + 1]),
-                    (first + r) * pitch + row,
-                )
+            if r < route_count:
+                a = warp_sum(accumulators[2 * r])
+                b = warp_sum(accumulators[2 * r + 1])
+                at = (first + r) * pitch + row
                 if lane == 0 and gated:
                     target[at] = precise_silu(a) * b
                 elif lane == 0:
@@ -69,21 +81,22 @@ def plain(gated: bool) -> Kernel:
 
 
 def plan(
-    matrix: list[View], source: View, target: View, order: list[View], gated: bool, how: str
+    matrix: list[View], source: View, target: View, order: list[View], method: Method, gated: bool
 ) -> Launch:
-    """`matrix` is the codes, scales and biases, and `order` the sorted ids and the offsets.
-
-    `how` is "plain", "tensor", or for a probe of that, "no_decode".
-    """
-    (experts, rows, groups), routes = matrix[1].shape, order[0].size
-    half, cols = rows // 2, groups * GROUP
-    if how == "plain":
-        kernel, tile, pieces = plain(gated), PLAIN_TILE, half // PLAIN_WARPS
+    """`matrix` is the codes, scales and biases. `order` is the sorted ids and the offsets."""
+    experts, rows, groups = matrix[1].shape
+    routes = order[0].size
+    half = rows // 2
+    cols = groups * GROUP
+    if method == "float32":
+        kernel = float32_experts(gated)
+        tile = PLAIN_TILE
+        row_blocks = half // PLAIN_WARPS
     else:
-        split = tensor.choose(routes, experts, half, cols)
-        kernel = tensor.product(gated, split, decodes=how == "tensor")
-        tile, pieces = 8 * split.eights, half // (16 * split.units)
+        config = tensor.choose(routes, experts, half, cols)
+        kernel = tensor.tensor_core_experts(gated, config, decodes=method == "tensor_cores")
+        tile = 8 * config.fragments
+        row_blocks = half // (16 * config.row_warps)
+    grid = slots(routes, experts, tile) * row_blocks
     sizes = routes, experts, half, cols, target.shape[1]
-    return kernel.over(
-        slots(routes, experts, tile) * pieces, *matrix, source, target, *order, *sizes
-    )
+    return kernel.over(grid, *matrix, source, target, *order, *sizes)

@@ -1,6 +1,10 @@
-"""Gathers the routes' rows into expert order, stably. `routing.Order` explains the outputs."""
+"""Gathers the routes' rows into expert order, stably. `routing.Order` explains the outputs.
 
-from typing import Any
+argsort   A bitonic sort orders (expert, route) keys, and a gather then copies the rows.
+counting  A counting sort finds each route's place and copies its row, in one kernel.
+"""
+
+import enum
 
 import numpy as np
 
@@ -10,17 +14,30 @@ from perfkit.kernels.moe import routing as routes
 from perfkit.kernels.moe import rows, sorting
 from perfkit.kernels.parts import operands
 from perfkit.kernels.parts.variants import planned_variant
-from perfkit.lang import Launch, launcher
+from perfkit.lang import Array, Launch, Stream, partial_launcher
 from perfkit.spec.problem import Problem
 from perfkit.spec.tolerance import Tolerance
+from perfkit.spec.variant import Scratch
 
 __all__ = ["argsort", "counting", "problem", "work_bytes"]
 
 OUTPUTS = ("gathered", "sorted_ids", "offsets", "places")
 
 
+class Grouping(enum.Enum):
+    """How the routes are sorted by expert."""
+
+    ARGSORT = "argsort"
+    COUNTING = "counting"
+
+
 def inputs(
-    rng: Any, experts: int, tokens: int, routing: str, top: int = 4, hidden: int = 64
+    rng: np.random.Generator,
+    experts: int,
+    tokens: int,
+    routing: str,
+    top: int = 4,
+    hidden: int = 64,
 ) -> dict[str, np.ndarray]:
     routes.check_shape(experts, tokens, top, hidden)
     ids = routes.draw_ids(rng, experts, tokens, routing, top)
@@ -36,87 +53,90 @@ problem = Problem("moe_group", inputs, reference, tolerance=Tolerance(), unit="n
 
 
 def outputs(experts: int, tokens: int, top: int, words: int) -> routes.Parts:
-    shapes = [(tokens * top, words), (tokens * top,), (experts + 1,), (tokens, top)]
-    return dict(zip(OUTPUTS, zip(shapes, ["f4", "i4", "i4", "i4"], strict=True), strict=True))
+    """A gathered row takes `words` 32-bit words."""
+    return {
+        "gathered": ((tokens * top, words), "f4"),
+        "sorted_ids": ((tokens * top,), "i4"),
+        "offsets": ((experts + 1,), "i4"),
+        "places": ((tokens, top), "i4"),
+    }
 
 
-def own_parts(experts: int, count: int) -> routes.Parts:
+def work_parts(experts: int, count: int) -> routes.Parts:
     return {"keys": ((count,), "i8"), "table": (by_counting.table_shape(count, experts), "i4")}
 
 
 def work_bytes(experts: int, tokens: int, top: int) -> int:
-    return routes.bytes_of(own_parts(experts, tokens * top))
+    return routes.bytes_of(work_parts(experts, tokens * top))
 
 
 def plan(
-    counts: bool, x: View, ids: View, errors: View, parts: dict[str, View], narrow: bool = False
+    grouping: Grouping, x: View, ids: View, errors: View, parts: dict[str, View], bf16: bool = False
 ) -> list[Launch]:
-    """`parts` has the outputs and `own_parts`. `narrow` rows are for the tensor cores."""
-    results, experts, hidden = (
-        [parts[name] for name in OUTPUTS],
-        parts["offsets"].size - 1,
-        x.shape[1],
-    )
+    """`parts` has the outputs and the `work_parts`. With `bf16`, the rows suit the tensor cores."""
+    results = [parts[name] for name in OUTPUTS]
+    keys, table = parts["keys"], parts["table"]
+    experts = parts["offsets"].size - 1
+    hidden = x.shape[1]
     sizes = ids.size, experts, ids.shape[1], hidden, parts["gathered"].shape[1]
-    grid, keys, table = rows.grid(ids.size, hidden), parts["keys"], parts["table"]
-    if not counts:
-        last = sorting.gather(narrow).over(grid, x, keys, *results, *sizes)
-        return [*sorting.sort(ids, keys, errors, experts), last]
-    ahead = by_counting.tabulate(ids, table, experts)
-    kernel = by_counting.scatter(by_counting.bins_for(experts), narrow, bool(ahead))
-    return [*ahead, kernel.over(grid, x, ids, table, errors, *results, *sizes)]
+    grid = rows.grid(ids.size, hidden)
+    if grouping is Grouping.ARGSORT:
+        gather = sorting.gather(bf16).over(grid, x, keys, *results, *sizes)
+        return [*sorting.sort(ids, keys, errors, experts), gather]
+    fill_table = by_counting.tabulate(ids, table, experts)
+    kernel = by_counting.scatter(by_counting.bins_for(experts), bf16, segmented=bool(fill_table))
+    return [*fill_table, kernel.over(grid, x, ids, table, errors, *results, *sizes)]
 
 
-def grouping(counts: bool) -> Any:
-    @launcher
-    def launch(
-        x: View,
-        ids: View,
-        gathered: View,
-        sorted_ids: View,
-        offsets: View,
-        places: View,
-        work: View,
-        errors: View,
-    ) -> list[Launch]:
-        experts, given = offsets.size - 1, [gathered, sorted_ids, offsets, places]
-        tokens, top, hidden = routes.checked_sizes("ids", ids, x, experts, errors)
-        parts = dict(zip(OUTPUTS, given, strict=True))
-        for name, (shape, dtype) in outputs(experts, tokens, top, hidden).items():
-            operands.dense(shape, dtype, **{name: parts[name]})
-        operands.dense((tokens, hidden), x=x)
-        operands.aligned(x=x, gathered=gathered)
-        operands.apart(parts | {"work": work, "errors": errors}, {"x": x, "ids": ids})
-        return plan(
-            counts, x, ids, errors, parts | routes.carve(work, own_parts(experts, ids.size))
-        )
-
-    return launch
+def moe_group(
+    grouping: Grouping,
+    x: Array,
+    ids: Array,
+    gathered: Array,
+    sorted_ids: Array,
+    offsets: Array,
+    places: Array,
+    work: Array,
+    errors: Array,
+    stream: Stream = None,
+) -> list[Launch]:
+    """Gathers the rows of `x` by expert. `work` has `work_bytes`, and `errors` counts bad ids."""
+    experts = offsets.size - 1
+    tokens, top, hidden = routes.checked_sizes("ids", ids, x, experts, errors)
+    parts = dict(zip(OUTPUTS, [gathered, sorted_ids, offsets, places], strict=True))
+    for name, (shape, dtype) in outputs(experts, tokens, top, hidden).items():
+        operands.dense(shape, dtype, **{name: parts[name]})
+    operands.dense((tokens, hidden), x=x)
+    operands.aligned(x=x, gathered=gathered)
+    operands.apart(parts | {"work": work, "errors": errors}, {"x": x, "ids": ids})
+    parts |= routes.carve(work, work_parts(experts, ids.size))
+    return plan(grouping, x, ids, errors, parts)
 
 
-argsort, counting = grouping(False), grouping(True)
+argsort = partial_launcher(moe_group, Grouping.ARGSORT)
+counting = partial_launcher(moe_group, Grouping.COUNTING)
 
 
-def prepare(experts: int, tokens: int, top: int) -> dict[str, Any]:
+def prepare(experts: int, tokens: int, top: int) -> dict[str, Scratch]:
     return routes.scratch(work_bytes(experts, tokens, top))
 
 
 def example_arguments(
-    experts: int, tokens: int, top: int = 4, hidden: int = 64, **_: Any
+    experts: int, tokens: int, top: int = 4, hidden: int = 64, **_: object
 ) -> dict[str, View]:
     parts = outputs(experts, tokens, top, hidden)
     return {
         "x": placeholder(tokens, hidden),
         "ids": placeholder(tokens, top, dtype="i4"),
         **{name: placeholder(*shape, dtype=dtype) for name, (shape, dtype) in parts.items()},
-        **routes.blank_scratch(work_bytes(experts, tokens, top)),
+        **routes.example_scratch(work_bytes(experts, tokens, top)),
     }
 
 
-SORTS = "A bitonic sort of (expert, route) keys in shared memory, and then a gather."
+SORTS = "A bitonic sort orders (expert, route) keys in shared memory, before a gather."
 COUNTS = (
-    "Each block makes the histogram and its scan for itself, and scatters its own rows: one launch "
-    "up to 2,048 routes, whose two waits for memory overlap."
+    "Each block makes the histogram and its scan for itself, and scatters its own rows. Up to "
+    "2,048 routes take one launch, in which the loads of the ids and of the rows overlap."
 )
 variants = [
     planned_variant(argsort, example_arguments, prepare=prepare, name="argsort", about=SORTS),

@@ -1,12 +1,18 @@
-"""The whole layer: group, each expert's down(silu(gate(x)) * up(x)), and combine.
+"""The whole layer: it groups, computes each expert's down(silu(gate(x)) * up(x)), and combines.
+
+argsort         This groups by sorting, and multiplies in float32.
+counting        This groups by counting, and multiplies in float32.
+tuned           This groups by counting, and multiplies in bf16 on the tensor cores.
+tuned_argsort   This is `tuned`, but it groups by sorting.
+tuned_separate  This is `tuned`, but it combines in two launches.
 
 `gate_up[experts, 2 * intermediate, hidden / 2]` has each expert's gate rows and then its up rows,
-and `down[experts, hidden, intermediate / 2]` the rest. A byte has two unsigned codes, the even
-column's in its low half. A weight is scale * code + bias, with those of its group of 64 columns.
+and `down[experts, hidden, intermediate / 2]` has its down rows. A byte has two unsigned codes, with
+the even column's in its low half. A weight is scale * code + bias, and each group of 64 columns has
+its own scale and bias.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,15 +20,16 @@ from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
 from perfkit.kernels import silu_gate
 from perfkit.kernels.moe import combine, group, rows
-from perfkit.kernels.moe import experts as products
+from perfkit.kernels.moe import experts as gemms
 from perfkit.kernels.moe import routing as routes
 from perfkit.kernels.moe.experts import GROUP
+from perfkit.kernels.moe.group import Grouping
 from perfkit.kernels.parts import operands
 from perfkit.kernels.parts.variants import planned_variant
-from perfkit.lang import Launch, launcher
+from perfkit.lang import Array, Launch, Launcher, Stream, partial_launcher
 from perfkit.spec.problem import Problem
 from perfkit.spec.tolerance import Tolerance
-from perfkit.spec.variant import Variant
+from perfkit.spec.variant import Scratch, Variant
 from perfkit.threads import thread_map
 
 __all__ = ["argsort", "counting", "problem", "tuned", "work_bytes"]
@@ -30,9 +37,12 @@ __all__ = ["argsort", "counting", "problem", "tuned", "work_bytes"]
 # x, the weights and every intermediate result are each rounded to the 8 bits of a bfloat16.
 BFLOAT16_TOLERANCE = Tolerance(rtol=2**-7, rms=2**-4)
 SUFFIXES = ("", "_scales", "_biases")
+Stage = Literal["group", "experts", "combine"]
 
 
 class Sizes(NamedTuple):
+    """The sizes of a layer. Each token chooses `top` experts."""
+
     experts: int
     tokens: int
     top: int = 4
@@ -40,7 +50,7 @@ class Sizes(NamedTuple):
     intermediate: int = 512
 
     def check(self) -> "Sizes":
-        routes.check_shape(*self[:4])
+        routes.check_shape(self.experts, self.tokens, self.top, self.hidden)
         operands.counts(intermediate=self.intermediate)
         if self.hidden % GROUP or self.intermediate % GROUP:
             both = f"{self.hidden} and {self.intermediate}"
@@ -52,27 +62,35 @@ class Sizes(NamedTuple):
         return {"gate_up": (2 * inner, hidden), "down": (hidden, inner)}
 
     def operands(self) -> routes.Parts:
-        tokens, table = (self.tokens, self.hidden), (self.tokens, self.top)
-        found: dict[str, Any] = {"x": (tokens, "f4"), "out": (tokens, "f4")}
-        found |= {"ids": (table, "i4"), "weights": (table, "f4")}
+        """The arrays that the caller passes."""
+        found: dict[str, tuple[tuple[int, ...], str]] = {
+            "x": ((self.tokens, self.hidden), "f4"),
+            "out": ((self.tokens, self.hidden), "f4"),
+            "ids": ((self.tokens, self.top), "i4"),
+            "weights": ((self.tokens, self.top), "f4"),
+        }
         for name, (count, cols) in self.matrices().items():
             found[name] = (self.experts, count, cols // 2), "u1"
             for suffix in SUFFIXES[1:]:
                 found[name + suffix] = (self.experts, count, cols // GROUP), "f4"
         return found
 
-    def parts(self, narrow: bool) -> routes.Parts:
-        count, words = self.tokens * self.top, rows.narrow_words if narrow else int
+    def parts(self, bf16: bool) -> routes.Parts:
+        """The intermediate arrays, which lie in `work`."""
+        count = self.tokens * self.top
+        hidden_words = rows.bf16_words(self.hidden) if bf16 else self.hidden
+        inner_words = rows.bf16_words(self.intermediate) if bf16 else self.intermediate
         return {
-            **group.outputs(self.experts, self.tokens, self.top, words(self.hidden)),
-            **group.own_parts(self.experts, count),
-            "inner": ((count, words(self.intermediate)), "f4"),
-            **dict.fromkeys(["results", "restored"], ((count, self.hidden), "f4")),
+            **group.outputs(self.experts, self.tokens, self.top, hidden_words),
+            **group.work_parts(self.experts, count),
+            "inner": ((count, inner_words), "f4"),
+            "results": ((count, self.hidden), "f4"),
+            "restored": ((count, self.hidden), "f4"),
         }
 
 
 def inputs(
-    rng: Any,
+    rng: np.random.Generator,
     experts: int,
     tokens: int,
     routing: str,
@@ -80,9 +98,9 @@ def inputs(
     hidden: int = 256,
     intermediate: int = 512,
 ) -> dict[str, np.ndarray]:
-    """The weights lie about zero, and keep a row's size about as it is."""
+    """The weights are centred on zero, and scaled so that a GEMM keeps a row's magnitude."""
     sizes = Sizes(experts, tokens, top, hidden, intermediate).check()
-    made = dict(group.inputs(rng, *sizes[:2], routing, top, hidden))
+    made = dict(group.inputs(rng, experts, tokens, routing, top, hidden))
     made["weights"] = routes.draw_weights(rng, tokens, top)
     for name, (count, cols) in sizes.matrices().items():
         made[name] = rng.integers(0, 2**64, (experts, count, cols // 16), np.uint64).view(np.uint8)
@@ -93,9 +111,10 @@ def inputs(
 
 
 def times(x: np.ndarray, codes: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> np.ndarray:
-    """x @ W.T for one expert. It decodes few rows at a time, so that they stay in the cache."""
+    """Returns x @ W.T for one expert. It decodes few rows at a time, so that they stay cached."""
     found = biases @ x.reshape(len(x), -1, GROUP).sum(axis=2).T
-    halves, step = [np.ascontiguousarray(x[:, odd::2]) for odd in (0, 1)], 128
+    halves = [np.ascontiguousarray(x[:, odd::2]) for odd in (0, 1)]
+    step = 128
     for part in (slice(at, at + step) for at in range(0, len(codes), step)):
         own = codes[part].reshape(*scales[part].shape, -1)
         for nibbles, half in zip((own & 15, own >> 4), halves, strict=True):
@@ -104,7 +123,9 @@ def times(x: np.ndarray, codes: np.ndarray, scales: np.ndarray, biases: np.ndarr
     return found.T
 
 
-def reference(x: np.ndarray, ids: np.ndarray, weights: np.ndarray, **matrices: Any) -> np.ndarray:
+def reference(
+    x: np.ndarray, ids: np.ndarray, weights: np.ndarray, **matrices: np.ndarray
+) -> np.ndarray:
     order = routes.true_order(ids, len(matrices["down"]))
     results = np.zeros((ids.size, x.shape[1]))
 
@@ -119,8 +140,10 @@ def reference(x: np.ndarray, ids: np.ndarray, weights: np.ndarray, **matrices: A
 
 
 def weight_bytes(ids: np.ndarray, hidden: int, intermediate: int) -> int:
-    """Those of the experts that have a route."""
-    return len(np.unique(ids[ids >= 0])) * 3 * hidden * intermediate * (GROUP // 2 + 8) // GROUP
+    """The bytes of the three matrices of every expert that has a route."""
+    used_experts = len(np.unique(ids[ids >= 0]))
+    group_bytes = GROUP // 2 + 8  # A group has its codes, a scale and a bias.
+    return used_experts * 3 * hidden * intermediate * group_bytes // GROUP
 
 
 def traffic(x: np.ndarray, ids: np.ndarray, hidden: int, intermediate: int) -> int:
@@ -133,86 +156,102 @@ problem = Problem(
     reference,
     flops=lambda ids, hidden, intermediate: 6 * int((ids >= 0).sum()) * hidden * intermediate,
     bytes=traffic,
-    tolerance=Tolerance(rtol=2**-16, rms=2**-16),  # Two float32 products, one after the other.
+    tolerance=Tolerance(rtol=2**-16, rms=2**-16),  # It allows for two float32 GEMMs in a row.
     unit="bf16",
 )
 
 
-class Path(NamedTuple):
-    """Whether it groups by counting, multiplies in bfloat16, and combines in one launch.
+class Config(NamedTuple):
+    """How each stage of the layer is done. A probe runs `only` one of the stages."""
 
-    Only a probe leaves out the decoding of the weights.
-    """
+    grouping: Grouping = Grouping.COUNTING
+    gemm: gemms.Method = "float32"
+    fused_combine: bool = True
+    only: Stage | None = None
 
-    counts: bool
-    narrow: bool
-    fuses: bool
-    decodes: bool = True
+    @property
+    def bf16(self) -> bool:
+        return self.gemm != "float32"
 
 
-def stages(
-    path: Path, given: dict[str, View], source: dict[str, View], target: dict[str, View]
-) -> dict[str, list[Launch]]:
+def plan_stages(
+    config: Config, given: dict[str, View], source: dict[str, View], target: dict[str, View]
+) -> dict[Stage, list[Launch]]:
     """Each stage reads what the one before it left in `source`, and writes into `target`."""
-    first, second = ([given[name + s] for s in SUFFIXES] for name in ("gate_up", "down"))
-    order, errors, narrow = [source["sorted_ids"], source["offsets"]], given["errors"], path.narrow
-    ending = given["weights"], given["out"], errors, None if path.fuses else target["restored"]
-    how = "plain" if not narrow else "tensor" if path.decodes else "no_decode"
+    gate_up = [given["gate_up" + suffix] for suffix in SUFFIXES]
+    down = [given["down" + suffix] for suffix in SUFFIXES]
+    order = [source["sorted_ids"], source["offsets"]]
+    errors = given["errors"]
+    restored = None if config.fused_combine else target["restored"]
     return {
-        "group": group.plan(path.counts, given["x"], given["ids"], errors, target, narrow),
+        "group": group.plan(config.grouping, given["x"], given["ids"], errors, target, config.bf16),
         "experts": [
-            products.plan(first, source["gathered"], target["inner"], order, True, how),
-            products.plan(second, target["inner"], target["results"], order, False, how),
+            gemms.plan(
+                gate_up, source["gathered"], target["inner"], order, config.gemm, gated=True
+            ),
+            gemms.plan(down, target["inner"], target["results"], order, config.gemm, gated=False),
         ],
-        "combine": combine.plan(source["results"], source["places"], *ending),
+        "combine": combine.plan(
+            source["results"], source["places"], given["weights"], given["out"], errors, restored
+        ),
     }
 
 
-def layer_launcher(path: Path, stage: str = "") -> Any:
-    """With a `stage`, it launches that alone, on what the stages before it `left`."""
+def moe_layer(
+    config: Config,
+    x: Array,
+    ids: Array,
+    weights: Array,
+    gate_up: Array,
+    gate_up_scales: Array,
+    gate_up_biases: Array,
+    down: Array,
+    down_scales: Array,
+    down_biases: Array,
+    out: Array,
+    work: Array,
+    errors: Array,
+    left: Array | None = None,
+    stream: Stream = None,
+) -> list[Launch]:
+    """Computes the layer into `out`. `work` has `work_bytes`, and `errors` counts bad ids.
 
-    @launcher
-    def launch(
-        x: View,
-        ids: View,
-        weights: View,
-        gate_up: View,
-        gate_up_scales: View,
-        gate_up_biases: View,
-        down: View,
-        down_scales: View,
-        down_biases: View,
-        out: View,
-        work: View,
-        errors: View,
-        left: View | None = None,
-    ) -> list[Launch]:
-        given = {name: view for name, view in locals().items() if isinstance(view, View)}
-        if len(down.shape) != 3:
-            raise UsageError(f"down must have three dimensions, not the shape {down.shape}.")
-        experts, _, packed = down.shape
-        tokens, top, hidden = routes.checked_sizes("ids", ids, x, experts, errors)
-        sizes = Sizes(experts, tokens, top, hidden, 2 * packed).check()
-        for name, (shape, dtype) in sizes.operands().items():
-            operands.dense(shape, dtype, **{name: given[name]})
-        operands.aligned(x=x, out=out, gate_up=gate_up, down=down)
-        operands.apart({"work": work, "errors": errors}, given)
-        operands.apart({"out": out}, {"weights": weights})  # Only the last launch writes it.
-        source, target = (
-            routes.carve(each, sizes.parts(path.narrow)) for each in (left or work, work)
-        )
-        planned = stages(path, given, source, target)
-        return planned[stage] if stage else [each for part in planned.values() for each in part]
+    Only a probe of one stage passes `left`, which holds what earlier stages would leave in `work`.
+    """
+    given = {name: view for name, view in locals().items() if isinstance(view, View)}
+    if len(down.shape) != 3:
+        raise UsageError(f"down must have three dimensions, not the shape {down.shape}.")
+    experts, _, packed = down.shape
+    tokens, top, hidden = routes.checked_sizes("ids", ids, x, experts, errors)
+    sizes = Sizes(experts, tokens, top, hidden, 2 * packed).check()
+    for name, (shape, dtype) in sizes.operands().items():
+        operands.dense(shape, dtype, **{name: given[name]})
+    operands.aligned(x=x, out=out, gate_up=gate_up, down=down)
+    operands.apart({"work": work, "errors": errors}, given)
+    operands.apart({"out": out}, {"weights": weights})  # Only the last launch writes `out`.
+    source = routes.carve(left or work, sizes.parts(config.bf16))
+    target = routes.carve(work, sizes.parts(config.bf16))
+    stages = plan_stages(config, given, source, target)
+    if config.only:
+        return stages[config.only]
+    return [launch for stage in stages.values() for launch in stage]
 
-    return launch
+
+argsort = partial_launcher(moe_layer, Config(grouping=Grouping.ARGSORT))
+counting = partial_launcher(moe_layer, Config())
+tuned = partial_launcher(moe_layer, Config(gemm="tensor_cores"))
+tuned_argsort = partial_launcher(moe_layer, Config(grouping=Grouping.ARGSORT, gemm="tensor_cores"))
+tuned_separate = partial_launcher(moe_layer, Config(gemm="tensor_cores", fused_combine=False))
 
 
 def work_bytes(experts: int, tokens: int, top: int, hidden: int, intermediate: int) -> int:
     sizes = Sizes(experts, tokens, top, hidden, intermediate).check()
-    return max(routes.bytes_of(sizes.parts(narrow)) for narrow in (False, True))
+    return max(routes.bytes_of(sizes.parts(bf16)) for bf16 in (False, True))
 
 
-def prepare(experts: int, tokens: int, top: int, hidden: int, intermediate: int) -> dict[str, Any]:
+def prepare(
+    experts: int, tokens: int, top: int, hidden: int, intermediate: int
+) -> dict[str, Scratch]:
     return routes.scratch(work_bytes(experts, tokens, top, hidden, intermediate))
 
 
@@ -221,37 +260,40 @@ def example_arguments(routing: str = "", **shape: int) -> dict[str, View]:
     arrays = {
         name: placeholder(*own, dtype=dtype) for name, (own, dtype) in sizes.operands().items()
     }
-    return arrays | routes.blank_scratch(work_bytes(*sizes))
+    return arrays | routes.example_scratch(work_bytes(*sizes))
 
 
-RUNGS = {
-    "argsort": (
-        Path(False, False, True),
-        "Groups by sorting, multiplies in float32 for eight routes at a time, and combines fused.",
-    ),
-    "counting": (Path(True, False, True), "The same, grouping by counting."),
-    "tuned": (
-        Path(True, True, True),
-        "The same, with the weights decoded to bfloat16 in registers, for the tensor cores.",
-    ),
-    "tuned_argsort": (Path(False, True, True), "tuned, but grouping by sorting."),
-    "tuned_separate": (Path(True, True, False), "tuned, but combining in two launches."),
-}
-
-
-def variant(name: str, path: Path, about: str) -> Variant:
-    own = BFLOAT16_TOLERANCE if path.narrow else None
+def variant(
+    name: str, fn: Launcher[...], about: str, tolerance: Tolerance | None = None
+) -> Variant:
     return planned_variant(
-        layer_launcher(path),
-        example_arguments,
-        prepare=prepare,
-        name=name,
-        about=about,
-        tolerance=own,
+        fn, example_arguments, prepare=prepare, name=name, about=about, tolerance=tolerance
     )
 
 
-variants = [variant(name, *rest) for name, rest in RUNGS.items()]
-argsort: Callable[..., Any] = variants[0].fn
-counting: Callable[..., Any] = variants[1].fn
-tuned: Callable[..., Any] = variants[2].fn
+variants = [
+    variant(
+        "argsort",
+        argsort,
+        "It groups by sorting, multiplies in float32 for eight routes at a time, and combines.",
+    ),
+    variant("counting", counting, "This is argsort, but it groups by counting."),
+    variant(
+        "tuned",
+        tuned,
+        "This is counting, but it dequantizes to bf16 in registers, for the tensor cores.",
+        BFLOAT16_TOLERANCE,
+    ),
+    variant(
+        "tuned_argsort",
+        tuned_argsort,
+        "This is tuned, but it groups by sorting.",
+        BFLOAT16_TOLERANCE,
+    ),
+    variant(
+        "tuned_separate",
+        tuned_separate,
+        "This is tuned, but it combines in two launches.",
+        BFLOAT16_TOLERANCE,
+    ),
+]

@@ -1,57 +1,72 @@
-"""Routes: token t's j-th expert is route t * top + j. Their true order, and reporting bad ones."""
+"""What the operations share: the routes' reference order, error reports, and working memory.
+
+Token t's j-th choice of expert is route t * top + j.
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from perfkit import driver
 from perfkit.driver import host_bytes
 from perfkit.driver.views import View, placeholder, view_of
 from perfkit.errors import UsageError
 from perfkit.kernels.parts import operands
-from perfkit.lang import device_function, i64, ptx, u32
+from perfkit.lang import Array, Pointer, ceil_div, device_function, i64, ptx, u32
 from perfkit.spec.variant import Scratch
 
 ROUTINGS = ("uniform", "skewed", "random")
-MOST_EXPERTS, MOST_TOP, MOST_ROUTES = 1024, 32, 2**30
-# The shape and type of each array that lies in a launch's `work`.
-Parts = Mapping[str, tuple[tuple[int, ...], Any]]
+MAX_EXPERTS = 1024
+MAX_TOP = 32
+MAX_ROUTES = 2**30
+# This gives the shape and type of each array, such as those that lie in a launch's `work`.
+Parts = Mapping[str, tuple[tuple[int, ...], DTypeLike]]
 
 
 def check_shape(experts: int, tokens: int, top: int, hidden: int) -> None:
     operands.counts(experts=experts, tokens=tokens, top=top, hidden=hidden)
-    limits = {"experts": (experts, MOST_EXPERTS), "top": (top, MOST_TOP)}
-    for name, (count, most) in (limits | {"tokens x top": (tokens * top, MOST_ROUTES)}).items():
+    limits = {
+        "experts": (experts, MAX_EXPERTS),
+        "top": (top, MAX_TOP),
+        "tokens x top": (tokens * top, MAX_ROUTES),
+    }
+    for name, (count, most) in limits.items():
         if count > most:
             raise UsageError(f"{name} must be at most {most:,}, not {count:,}.")
     if hidden % 8:
         raise UsageError(f"hidden must be a multiple of 8, not {hidden}.")
 
 
-def draw_ids(rng: Any, experts: int, tokens: int, routing: str, top: int) -> np.ndarray:
+def draw_ids(
+    rng: np.random.Generator, experts: int, tokens: int, routing: str, top: int
+) -> np.ndarray:
     operands.choice("routing", routing, ROUTINGS)
     route = np.arange(tokens * top).reshape(tokens, top)
     if routing == "uniform":
         ids = route % experts
-    elif routing == "skewed":  # Every fourth route goes round the other experts.
+    elif routing == "skewed":  # Expert 0 gets three routes in four, and the others share the rest.
         ids = np.where(route % 4 == 3, (1 + route // 4 % max(experts - 1, 1)) % experts, 0)
-    else:  # A token's experts differ, as far as there are enough.
+    else:  # A token's experts all differ, if there are enough experts.
         ids = rng.random((tokens, experts), np.float32).argsort()[:, np.arange(top) % experts]
     return np.ascontiguousarray(ids, np.int32)
 
 
-def draw_weights(rng: Any, tokens: int, top: int) -> np.ndarray:
+def draw_weights(rng: np.random.Generator, tokens: int, top: int) -> np.ndarray:
     weights = rng.uniform(0.2, 1, (tokens, top))
     return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
 
 
 class Order(NamedTuple):
-    """`routes` in expert order, and their `sorted_ids`. Dropped ones come last, with the id -1.
+    """The routes, sorted stably by expert. Dropped routes come last.
 
-    Expert e has the places from offsets[e] up to offsets[e + 1]. `places` has each route's, or -1.
+    routes: the route at each place.
+    sorted_ids: the expert at each place, or -1 for a dropped route.
+    offsets: expert e has the places from offsets[e] up to offsets[e + 1].
+    places: the place of each route, or -1 if it is dropped.
     """
 
     routes: np.ndarray
@@ -72,17 +87,18 @@ def true_order(ids: np.ndarray, experts: int) -> Order:
 
 @device_function
 def bin_of(expert: int, experts: int) -> int:
-    """Whatever is no expert's number sorts behind all of them, as a dropped route."""
+    """Returns a route's sort key. Any id out of range, negative ones too, becomes `experts`."""
     return i64(min(u32(expert), u32(experts)))
 
 
 @device_function
-def report_unless_valid(errors: Any, number: int, count: int) -> None:
+def report_unless_valid(errors: Pointer, number: int, count: int) -> None:
+    """Counts an error unless `number` is below `count`, and at least -1 (a dropped route)."""
     if number < -1 or number >= count:
         ptx.atom_inc(errors, 0, 2**31 - 1)
 
 
-def check(errors: Any) -> None:
+def check(errors: Array) -> None:
     """Waits for the card. If launches have counted bad routes in `errors`, clears it and raises."""
     view = view_of(errors, "errors")
     operands.dense((1,), np.int32, errors=view)
@@ -97,8 +113,8 @@ def check(errors: Any) -> None:
         )
 
 
-def _padded(shape: tuple[int, ...], dtype: Any) -> int:
-    return -(-math.prod(shape) * np.dtype(dtype).itemsize // 256) * 256
+def _padded(shape: tuple[int, ...], dtype: DTypeLike) -> int:
+    return 256 * ceil_div(math.prod(shape) * np.dtype(dtype).itemsize, 256)
 
 
 def bytes_of(parts: Parts) -> int:
@@ -106,12 +122,15 @@ def bytes_of(parts: Parts) -> int:
 
 
 def carve(work: View, parts: Parts) -> dict[str, View]:
-    needed, found, address = bytes_of(parts), {}, work.address
+    """Lays the arrays out in `work`, one after another."""
+    needed = bytes_of(parts)
+    address = work.address
     if work.dtype != np.uint8 or not work.dense or work.size < needed or address % 16:
         raise UsageError(f"work must be at least {needed:,} contiguous uint8, aligned to 16.")
+    found = {}
     for name, (shape, dtype) in parts.items():
-        place = {"address": address, "on_host": work.on_host, "owner": work.owner}
-        found[name] = replace(placeholder(*shape, dtype=dtype), **place)
+        layout = placeholder(*shape, dtype=dtype)
+        found[name] = replace(layout, address=address, on_host=work.on_host, owner=work.owner)
         address += _padded(shape, dtype)
     return found
 
@@ -120,12 +139,12 @@ def scratch(nbytes: int) -> dict[str, Scratch]:
     return {"work": Scratch(nbytes, np.uint8), "errors": Scratch(1, np.int32)}
 
 
-def blank_scratch(nbytes: int) -> dict[str, View]:
+def example_scratch(nbytes: int) -> dict[str, View]:
     return {"work": placeholder(nbytes, dtype=np.uint8), "errors": placeholder(1, dtype=np.int32)}
 
 
 def checked_sizes(name: str, table: View, rows: View, experts: int, errors: View) -> list[int]:
-    """The tokens, top and hidden size, from a table of [tokens, top] and any matrix of rows."""
+    """Returns tokens, top and hidden, from a table of [tokens, top] and rows of `hidden` floats."""
     if len(table.shape) != 2 or len(rows.shape) != 2:
         raise UsageError(f"{name} and the tokens' rows must have two dimensions.")
     operands.dense(table.shape, np.int32, **{name: table})

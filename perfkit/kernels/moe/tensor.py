@@ -1,18 +1,25 @@
-"""The experts' tuned product decodes the weights to bfloat16 in registers, for the tensor cores.
+"""The experts' tuned GEMM, which dequantizes the weights to bf16 in registers for the tensor cores.
 
-The routes' rows are narrow. They go through shared memory, so that a block's warps share them.
+In each m16n8k16 mma, A is 16 rows of weights and B is 8 routes. A warp computes 16 pairs of rows,
+r and r + half, for all routes of a tile. It loads its weights straight from global memory. The
+routes' bf16 rows go through shared memory, so that a block's warps share them.
+
+A k-tile is 256 columns: four quantization groups. Lane 4g + t takes group t of each k-tile.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from perfkit import driver
-from perfkit.kernels.moe.rows import SPAN, narrow_place
+from perfkit.kernels.moe.rows import TILE_K, bf16_offset
 from perfkit.kernels.moe.tiles import find_tile
 from perfkit.kernels.silu_gate import fast_silu
 from perfkit.lang import (
+    DeviceFunction,
     Floats,
     Kernel,
+    LocalArray,
+    Pointer,
     Words,
     ceil_div,
     cuda,
@@ -24,141 +31,193 @@ from perfkit.lang import (
     u8,
 )
 
-# In shared memory: floats from one route's 16 sums to the next's, and bytes from one route's span
-# to the next's. Both spread the routes over the banks.
-PITCH, ROUTE_BYTES = 20, 2 * SPAN + 64
+# These strides between routes in shared memory are padded, to avoid bank conflicts.
+ROUTE_BYTES = 2 * TILE_K + 64  # It holds a route's k-tile of inputs.
+PARTIAL_PITCH = 20  # This many floats hold a route's 16 partial sums.
+
+MAX_FRAGMENTS = 4
+# `choose` shrinks the tiles if an SM would get fewer warps than the first of these. It then splits
+# k until an SM gets the second.
+MIN_WARPS_PER_SM = 10
+TARGET_WARPS_PER_SM = 40
 
 
-class Split(NamedTuple):
-    """A tile has `eights` x 8 routes. A block has `units` of 16 pairs of rows, with `ways` warps
-    for each, which share out its spans of 256 columns."""
+class TileConfig(NamedTuple):
+    """How a block divides its work. It has row_warps x split_k warps.
 
-    eights: int
-    units: int
-    ways: int
+    fragments: a tile has this many mma fragments of 8 routes.
+    row_warps: a block computes this many times 16 pairs of rows.
+    split_k: this many warps take the k-tiles of the same rows in turn.
+    """
+
+    fragments: int
+    row_warps: int
+    split_k: int
 
     def __str__(self) -> str:
-        return f"{8 * self.eights} routes, {self.units} x {self.ways} warps"
+        return f"{8 * self.fragments} routes, {self.row_warps} x {self.split_k} warps"
 
 
 @device_function
-def load_weights(words: Any, figures: Any, matrix: Any, first: int, inside: bool) -> None:
-    """A lane's group of rows g and g + 8, in both halves. `first` is that of the first of them."""
+def load_weights(
+    words: LocalArray,
+    scale_bias: LocalArray,
+    matrix: tuple[Pointer, Pointer, Pointer, int, int],
+    first_group: int,
+    inside: bool,
+) -> None:
+    """Loads one group (8 words of codes, a scale and a bias) from each of a lane's four rows.
+
+    For q from 0 to 3, those are rows g, g + 8, half + g and half + g + 8.
+    """
     codes, scales, biases, groups, half = matrix
     for q in range(4):
-        group = first + (8 * (q & 1) + half * (q >> 1)) * groups
+        group = first_group + (8 * (q & 1) + half * (q >> 1)) * groups
         for i in range(8 * q, 8 * q + 8, 4):
-            four = ptx.ld_v4_b32(codes, 8 * group + (i & 4), inside)
-            words[i], words[i + 1], words[i + 2], words[i + 3] = four
-        figures[2 * q] = ptx.ld_f32(scales, group, inside, 0)
-        figures[2 * q + 1] = ptx.ld_f32(biases, group, inside, 0)
+            loaded = ptx.ld_v4_b32(codes, 8 * group + (i & 4), inside)
+            words[i], words[i + 1], words[i + 2], words[i + 3] = loaded
+        scale_bias[2 * q] = ptx.ld_f32(scales, group, inside, 0)
+        scale_bias[2 * q + 1] = ptx.ld_f32(biases, group, inside, 0)
 
 
 @functools.cache
-def span_product(eights: int, decodes: bool) -> Any:
-    """Lane 4g + t gives the span's group t: of its rows, and of route g of every eight.
+def k_tile_mma(fragments: int, decodes: bool) -> DeviceFunction:
+    """A warp multiplies one k-tile. Lane 4g + t supplies route g of every fragment, from `address`.
 
-    A product does not care in which order its columns come, so the weights need no repacking.
+    A dot product does not depend on the order of its columns. So the inputs are stored in the order
+    in which the codes unpack (see `rows.bf16_offset`), and the weights need no repacking.
     """
-    count = 4 * eights
+    input_words = 4 * fragments
 
     @device_function
-    def multiply(sums: Any, words: Any, figures: Any, at: int) -> None:
-        x, a, pairs = (
-            cuda.local.array(count, i32),
-            cuda.local.array(4, i32),
-            cuda.local.array(8, i32),
-        )
+    def multiply(
+        accumulators: LocalArray, words: LocalArray, scale_bias: LocalArray, address: int
+    ) -> None:
+        x = cuda.local.array(input_words, i32)
+        a = cuda.local.array(4, i32)
+        packed = cuda.local.array(8, i32)
         for q in range(4):
-            scale = figures[2 * q]
-            middle = ptx.fma(scale, f32(8), figures[2 * q + 1])
-            pairs[2 * q] = ptx.cvt_bf16x2(scale, scale)
-            pairs[2 * q + 1] = ptx.cvt_bf16x2(middle, middle)
+            # A weight is computed as scale * (code - 8) + middle, two at a time.
+            scale = scale_bias[2 * q]
+            middle = ptx.fma(scale, f32(8), scale_bias[2 * q + 1])
+            packed[2 * q] = ptx.cvt_bf16x2(scale, scale)
+            packed[2 * q + 1] = ptx.cvt_bf16x2(middle, middle)
         for w in range(8):
-            for j in range(eights):
-                four = ptx.ld_shared_v4_b32(at + 8 * j * ROUTE_BYTES + 64 * w)
-                x[4 * j], x[4 * j + 1], x[4 * j + 2], x[4 * j + 3] = four
+            for j in range(fragments):
+                loaded = ptx.ld_shared_v4_b32(address + 8 * j * ROUTE_BYTES + 64 * w)
+                x[4 * j], x[4 * j + 1], x[4 * j + 2], x[4 * j + 3] = loaded
+            # A word has four pairs of codes. A step takes pairs s and s + 1, in matrix half h.
             for step in range(4):
                 h, s = step & 1, step & 2
                 for i in range(4):
-                    q, shift = 2 * h + (i & 1), 4 * (s + (i >> 1))
-                    word, scales, middles = words[8 * q + w], pairs[2 * q], pairs[2 * q + 1]
+                    q = 2 * h + (i & 1)
+                    shift = 4 * (s + (i >> 1))
+                    word = words[8 * q + w]
+                    scales, middles = packed[2 * q], packed[2 * q + 1]
                     if decodes:
                         a[i] = ptx.dequantize_u4_bf16x2(word, shift, scales, middles)
-                    else:  # Every load is still used.
+                    else:  # The probe still uses every loaded value, so that no load is removed.
                         a[i] = word if shift == 0 else scales if shift == 4 else middles
-                for j in range(eights):
+                for j in range(fragments):
                     b0, b1 = x[4 * j + s], x[4 * j + s + 1]
-                    ptx.mma_bf16_into(sums, 8 * j + 4 * h, a[0], a[1], a[2], a[3], b0, b1)
+                    ptx.mma_bf16_into(accumulators, 8 * j + 4 * h, a[0], a[1], a[2], a[3], b0, b1)
 
     return multiply
 
 
 @functools.cache
-def result_writer(gated: bool, split: Split) -> Any:
-    """Adds up the ways. A thread takes rows i and i + 4 of a route, which share a narrow word."""
-    eights, units, ways = split
-    plane, threads = 8 * eights * PITCH, 32 * units * ways
+def epilogue(gated: bool, config: TileConfig) -> DeviceFunction:
+    """The block adds up its split-K partial sums, and stores the results.
+
+    `partials` is the shared address of floats laid out as [warp, matrix half, route, row]. A thread
+    takes rows r and r + 4 of a route, because those share a word of the bf16 layout.
+    """
+    fragments, row_warps, split_k = config
+    plane = 8 * fragments * PARTIAL_PITCH
+    threads = 32 * row_warps * split_k
 
     @device_function
-    def write(
-        shares: int, target: Any, first: int, pitch: int, held: int, top: int, half: int
+    def store(
+        partials: int,
+        target: Pointer,
+        first: int,
+        pitch: int,
+        route_count: int,
+        first_row: int,
+        half: int,
     ) -> None:
-        totals, item = cuda.local.array(4, f32), ptx.thread()
-        while item < held * 8 * units:
-            route, unit, row = item // (8 * units), (item >> 3) % units, 2 * (item & 4) + (item & 3)
+        totals = cuda.local.array(4, f32)
+        item = ptx.thread()
+        while item < route_count * 8 * row_warps:
+            route = item // (8 * row_warps)
+            row_warp = (item >> 3) % row_warps
+            row = 2 * (item & 4) + (item & 3)  # This is 0 to 3, or 8 to 11.
             for i in range(4):
-                at = (2 * unit * ways + (i >> 1)) * plane + route * PITCH + row + 4 * (i & 1)
-                totals[i] = ptx.ld_shared_f32(shares + 4 * at)
-                for way in range(1, ways):
-                    totals[i] += ptx.ld_shared_f32(shares + 4 * (at + 2 * way * plane))
-            start, col = (first + route) * pitch, top + 16 * unit + row
+                at = (
+                    (2 * row_warp * split_k + (i >> 1)) * plane
+                    + route * PARTIAL_PITCH
+                    + row
+                    + 4 * (i & 1)
+                )
+                totals[i] = ptx.ld_shared_f32(partials + 4 * at)
+                for split in range(1, split_k):
+                    totals[i] += ptx.ld_shared_f32(partials + 4 * (at + 2 * split * plane))
+            start = (first + route) * pitch
+            col = first_row + 16 * row_warp + row
             if gated:
-                low, high = fast_silu(totals[0]) * totals[2], fast_silu(totals[1]) * totals[3]
-                target[start + narrow_place(col) + (col & 3)] = ptx.cvt_bf16x2(low, high)
+                low = fast_silu(totals[0]) * totals[2]
+                high = fast_silu(totals[1]) * totals[3]
+                target[start + bf16_offset(col) + (col & 3)] = ptx.cvt_bf16x2(low, high)
             else:
                 for i in range(4):
                     at = start + col + 4 * (i & 1) + half * (i >> 1)
                     target[at] = ptx.as_word(totals[i])
             item += threads
 
-    return write
+    return store
 
 
 @functools.cache
-def span_copier(split: Split) -> Any:
-    """Starts a span of the tile's rows on its way. The warps of one way take the routes in turn.
+def input_loader(config: TileConfig) -> DeviceFunction:
+    """Starts copying a k-tile of the routes' rows. The warps that share it take the routes in turn.
 
-    The places of missing routes keep what they held, which reaches only sums that nobody reads.
+    In a tile that is not full, the unused rows keep stale data. It reaches only accumulators that
+    are never stored.
     """
-    eights, units, ways = split
-    turns = ceil_div(8 * eights, units)
+    fragments, row_warps, split_k = config
+    turns = ceil_div(8 * fragments, row_warps)
 
     @device_function
-    def copy(to: int, source: Any, first: int, held: int, span: int, groups: int) -> None:
-        lane, unit, pitch = ptx.thread() & 31, (ptx.thread() >> 5) // ways, (groups + 3) >> 2 << 7
-        nbytes, at = 16 if 4 * span + (lane & 3) < groups else 0, 128 * span + 4 * lane
+    def load(
+        buffer: int, source: Pointer, first: int, route_count: int, k_tile: int, groups: int
+    ) -> None:
+        lane = ptx.thread() & 31
+        row_warp = (ptx.thread() >> 5) // split_k
+        pitch = (groups + 3) >> 2 << 7  # A row has 128 words for each k-tile.
+        nbytes = 16 if 4 * k_tile + (lane & 3) < groups else 0  # Groups past the end become zeros.
+        at = 128 * k_tile + 4 * lane
         for turn in range(turns):
-            route = unit + turn * units
-            if route < held:
-                place = to + route * ROUTE_BYTES + 16 * lane
-                ptx.cp_async_16(place, source, (first + route) * pitch + at, nbytes)
+            route = row_warp + turn * row_warps
+            if route < route_count:
+                to = buffer + route * ROUTE_BYTES + 16 * lane
+                ptx.cp_async_16(to, source, (first + route) * pitch + at, nbytes)
         ptx.cp_async_commit_group()
 
-    return copy
+    return load
 
 
 @specialized
-def product(gated: bool, split: Split, decodes: bool) -> Kernel:
-    """Each way has two places for a span of the rows: one is read while the other fills.
-
-    At the end, the ways' sums take over that memory.
-    """
-    eights, units, ways = split
-    multiply, write = span_product(eights, decodes), result_writer(gated, split)
-    copy, copied = span_copier(split), ptx.cp_async_wait_group(0)
-    count, plane, warps = 8 * eights, 8 * eights * PITCH, units * ways
-    stage = ways * count * ROUTE_BYTES
+def tensor_core_experts(gated: bool, config: TileConfig, decodes: bool) -> Kernel:
+    """Each split of k double-buffers its inputs. At the end, the partial sums reuse that memory."""
+    fragments, row_warps, split_k = config
+    multiply = k_tile_mma(fragments, decodes)
+    store = epilogue(gated, config)
+    load_inputs = input_loader(config)
+    wait_for_inputs = ptx.cp_async_wait_group(0)
+    tile_routes = 8 * fragments  # A thread also has this many accumulators.
+    plane = tile_routes * PARTIAL_PITCH
+    warps = row_warps * split_k
+    stage_bytes = split_k * tile_routes * ROUTE_BYTES
 
     def kernel(
         codes: Words,
@@ -174,58 +233,92 @@ def product(gated: bool, split: Split, decodes: bool) -> Kernel:
         cols: int,
         pitch: int,
     ) -> None:
-        sums, base = (
-            cuda.local.array(count, f32),
-            ptx.cvta_shared(cuda.shared.array(0, u8, alignment=16), 0),
-        )
-        words, figures = cuda.local.array(32, i32), cuda.local.array(8, f32)
+        accumulators = cuda.local.array(tile_routes, f32)
+        shared = ptx.cvta_shared(cuda.shared.array(0, u8, alignment=16), 0)
+        words = cuda.local.array(32, i32)
+        scale_bias = cuda.local.array(8, f32)
         order = sorted_ids, offsets, routes, experts
-        piece, expert, first, held = find_tile(order, half // (16 * units), count)
-        if held <= 0:
+        row_block, expert, first, route_count = find_tile(
+            order, half // (16 * row_warps), tile_routes
+        )
+        if route_count <= 0:
             return
-        warp, g, t = ptx.thread() >> 5, ptx.thread() >> 2 & 7, ptx.thread() & 3
-        top, way, groups, spans = 16 * units * piece, warp % ways, cols >> 6, (cols + SPAN - 1) >> 8
-        matrix, row = (codes, scales, biases, groups, half), top + 16 * (warp // ways) + g
-        own = (2 * expert * half + row) * groups + t
-        for i in range(count):
-            sums[i] = 0
-        span, now = way, base + way * count * ROUTE_BYTES  # There are never more ways than spans.
-        later = now + stage
-        copy(now, source, first, held, span, groups)
-        while span - way < spans:
-            load_weights(words, figures, matrix, own + 4 * span, 4 * span + t < groups)
-            copied()
-            if units > 1:  # This span has come whole, and all have read the one before.
+        warp = ptx.thread() >> 5
+        g, t = ptx.thread() >> 2 & 7, ptx.thread() & 3
+        first_row = 16 * row_warps * row_block
+        split = warp % split_k
+        groups = cols >> 6
+        k_tiles = (cols + TILE_K - 1) >> 8
+        matrix = codes, scales, biases, groups, half
+        row = first_row + 16 * (warp // split_k) + g
+        first_group = (2 * expert * half + row) * groups + t
+        for i in range(tile_routes):
+            accumulators[i] = 0
+        k_tile = split  # This k-tile exists, because split_k never exceeds k_tiles.
+        current = shared + split * tile_routes * ROUTE_BYTES
+        following = current + stage_bytes
+        load_inputs(current, source, first, route_count, k_tile, groups)
+        while k_tile - split < k_tiles:  # Every warp loops equally often, for the barrier's sake.
+            load_weights(
+                words, scale_bias, matrix, first_group + 4 * k_tile, 4 * k_tile + t < groups
+            )
+            wait_for_inputs()
+            # This k-tile's inputs have all arrived, and every warp has read the previous ones.
+            if row_warps > 1:
                 cuda.syncthreads()
             else:
                 ptx.bar_warp_sync()
-            if span + ways < spans:
-                copy(later, source, first, held, span + ways, groups)
-            if span < spans:
-                multiply(sums, words, figures, now + g * ROUTE_BYTES + 16 * t)
-            span, now, later = span + ways, later, now
-        cuda.syncthreads()  # All have read their last span.
-        for i in range(count):
+            if k_tile + split_k < k_tiles:
+                load_inputs(following, source, first, route_count, k_tile + split_k, groups)
+            if k_tile < k_tiles:
+                multiply(accumulators, words, scale_bias, current + g * ROUTE_BYTES + 16 * t)
+            k_tile = k_tile + split_k
+            current, following = following, current
+        cuda.syncthreads()  # Every warp has read its last inputs.
+        for i in range(tile_routes):
+            # Bit 0 of i picks route 2t or 2t + 1, bit 1 row g or g + 8, bit 2 the matrix half, and
+            # the higher bits the fragment.
             route = 8 * (i >> 3) + 2 * t + (i & 1)
-            at = (2 * warp + (i >> 2 & 1)) * plane + route * PITCH + g + 4 * (i & 2)
-            ptx.st_shared_f32(base + 4 * at, sums[i])
-        cuda.syncthreads()  # Every way's sums are in place before any is read.
-        write(base, target, first, pitch, held, top, half)
+            at = (2 * warp + (i >> 2 & 1)) * plane + route * PARTIAL_PITCH + g + 4 * (i & 2)
+            ptx.st_shared_f32(shared + 4 * at, accumulators[i])
+        cuda.syncthreads()  # Every partial sum is stored before any is read.
+        store(shared, target, first, pitch, route_count, first_row, half)
 
-    resident, nbytes = (16 if eights < 4 else 12) // warps, max(2 * stage, 8 * warps * plane)
-    return Kernel(kernel, 32 * warps, min_arch=80, min_blocks_per_sm=resident, shared_bytes=nbytes)
+    warps_per_sm = 16 if fragments < MAX_FRAGMENTS else 12  # The largest tile needs more registers.
+    partial_bytes = 4 * warps * 2 * plane
+    return Kernel(
+        kernel,
+        32 * warps,
+        min_arch=80,
+        min_blocks_per_sm=warps_per_sm // warps,
+        shared_bytes=max(2 * stage_bytes, partial_bytes),
+    )
 
 
-def choose(routes: int, experts: int, half: int, cols: int) -> Split:
-    """Tiles a little over an expert's mean share, and no more ways than it takes to fill the card.
+def choose(routes: int, experts: int, half: int, cols: int) -> TileConfig:
+    """Sizes the tiles by an expert's mean share of routes, and splits k enough to fill the card."""
+    sms = driver.processors()
 
-    A job that leaves the card half empty gets smaller tiles. Each way repeats a warp's start and
-    its end, which cost half as much as a span. Large tiles are shared by more units.
-    """
-    spans, processors = ceil_div(cols, SPAN), driver.processors()
-    eights = min(ceil_div(3 * routes, 16 * experts), ceil_div(routes * half, 1280 * processors), 4)
-    units = max(min(routes, experts), routes // (8 * eights)) * half // 16
-    most = min(ceil_div(40 * processors, units), 4 if eights < 3 else 2)
-    ways = ceil_div(spans, ceil_div(spans, most))
-    shared = eights > 2 and ways == 1 and half % 64 == 0
-    return Split(eights, 4 if shared else 2 if ways < 3 else 1, ways)
+    # A tile holds 1.5 times the mean share, unless that would leave the card half empty.
+    for_mean_share = ceil_div(3 * routes, 2 * 8 * experts)
+    for_occupancy = ceil_div(routes * half, 8 * 16 * MIN_WARPS_PER_SM * sms)
+    fragments = min(for_mean_share, for_occupancy, MAX_FRAGMENTS)
+    large_tile = fragments > 2
+
+    # Each split repeats a warp's prologue and epilogue, which cost half as much as a k-tile. So of
+    # the splits that give a warp the same number of k-tiles, this takes the smallest.
+    tiles = max(min(routes, experts), routes // (8 * fragments))
+    unsplit_warps = tiles * half // 16
+    max_split_k = min(ceil_div(TARGET_WARPS_PER_SM * sms, unsplit_warps), 2 if large_tile else 4)
+    k_tiles = ceil_div(cols, TILE_K)
+    k_tiles_per_warp = ceil_div(k_tiles, max_split_k)
+    split_k = ceil_div(k_tiles, k_tiles_per_warp)
+
+    # A large tile's inputs are shared by more warps.
+    if large_tile and split_k == 1 and half % (4 * 16) == 0:
+        row_warps = 4
+    elif split_k <= 2:
+        row_warps = 2
+    else:
+        row_warps = 1
+    return TileConfig(fragments, row_warps, split_k)
