@@ -37,7 +37,7 @@ def test_the_gate_wants_every_bit_on_both_ranks_and_no_error():
     assert "1 of rank 1's sums differ, first at 5" in reasons[2] and "errors1" in reasons[3]
 
 
-def test_values_survive_two_graphs_of_joins():
+def test_values_survive_two_graphs_of_all_reduces():
     x0, x1, *errors = all_reduce.inputs(np.random.default_rng(0), 65536).values()
     for _ in range(128):
         right(x0, x1, *errors)

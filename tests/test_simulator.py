@@ -6,7 +6,7 @@ import pytest
 from toys import ROOT
 
 PARTS = ["softmax", "rms_norm", "row_sum or row_max", "gemv", "products", "decode or walks"]
-PARTS.append("moe or joins")
+PARTS.append("moe or all_reduce")
 PARTS.append(f"not ({' or '.join(PARTS)})")
 
 

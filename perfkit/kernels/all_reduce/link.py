@@ -1,8 +1,7 @@
-"""The joins for a program of your own: a link owns the mailboxes and the error words."""
+"""The all-reduce for a program of your own. A `Link` owns the mailboxes and the error words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,12 +12,13 @@ from perfkit.errors import DeviceError, UnsupportedError, UsageError
 from perfkit.kernels.all_reduce import methods, protocols
 from perfkit.kernels.all_reduce.methods import METHODS, Pair, Rank
 from perfkit.kernels.parts import operands
+from perfkit.lang import Array, Stream
 
-NO_PEER_ACCESS = "the two cards cannot reach each other's memory, so only host_bounce can join them"
+NO_PEER_ACCESS = "the two cards cannot reach each other's memory, so only host_bounce works"
 
 
 class Link:
-    """Joins arrays of `n` floats between two streams, which may belong to two cards.
+    """All-reduces arrays of `n` floats between two streams, which may belong to two cards.
 
     A rank waits `patience_s` for its peer, and then gives up.
     """
@@ -26,7 +26,7 @@ class Link:
     def __init__(
         self,
         n: int,
-        streams: Sequence[Any],
+        streams: Iterable[Stream],
         method: str = "low_latency",
         patience_s: float = methods.PATIENCE_S,
     ) -> None:
@@ -36,20 +36,20 @@ class Link:
             raise UsageError(f"patience_s must be over 0 and at most 3600, not {patience_s!r}.")
         streams = list(streams) if np.iterable(streams) else []
         handles = [driver.stream_handle(each) for each in streams]
-        if (
-            len(handles) != 2
-            or handles[0] == handles[1]
-            or min(handles) <= driver.LAST_DEFAULT_STREAM
-        ):
+        two_different = len(handles) == 2 and handles[0] != handles[1]
+        if not two_different or min(handles) <= driver.LAST_DEFAULT_STREAM:
             raise UsageError(
                 "A link needs two different streams, and neither may be a default one."
             )
-        self.n, self.method, self.patience_s = n, method, patience_s
-        self._streams, self._handles = streams, handles
+        self.n = n
+        self.method = method
+        self.patience_s = patience_s
+        self._streams = streams  # This keeps the streams alive while their handles are in use.
+        self._handles = handles
         self._contexts = [driver.context_of_stream(handle) for handle in handles]
         if method != "host_bounce" and not driver.enable_peer_access(self._contexts):
             raise UnsupportedError(NO_PEER_ACCESS)
-        self._states: list[View] = []
+        self._states: list[View] = []  # A rank's state is its mailbox, and then its error word.
         self._processors = methods.fewest_processors(handles)
         for context in self._contexts:
             with driver.inside(context):
@@ -58,10 +58,10 @@ class Link:
                 self._states.append(replace(state, address=memory.address, owner=memory))
         self._reset()
 
-    def bind(self, x0: Any, x1: Any, rank: int | None = None) -> Work:
-        """Each call of the result queues a join, after which both arrays hold the sum.
+    def bind(self, x0: Array, x1: Array, rank: int | None = None) -> Work:
+        """Each call of the result queues an all-reduce, after which both arrays hold the sum.
 
-        With `rank`, it queues only that rank's half, as for a thread that drives one card.
+        With `rank`, it queues only that rank's half, which suits a thread that drives one card.
         """
         views = {"x0": view_of(x0, "x0"), "x1": view_of(x1, "x1")}
         operands.dense((self.n,), **views)
@@ -78,6 +78,7 @@ class Link:
         if rank is not None and (rank not in (0, 1) or len(halves) == 1):
             raise UsageError("rank must be 0 or 1, and only one_shot and low_latency take one.")
         queue = in_sequence(halves) if rank is None else halves[rank]
+        # The default argument keeps the link's memory alive for as long as the result lives.
         return lambda _alive=self: queue()  # type: ignore[misc]
 
     def check(self) -> None:
@@ -90,8 +91,8 @@ class Link:
             self._reset()
             raise DeviceError(
                 f"The peer of {' and of '.join(failed)} did not come within {self.patience_s:g} s, "
-                "so the arrays joined since the last check hold no valid sums. Both ranks must "
-                "queue the same joins. The link is ready for use again."
+                "so the arrays reduced since the last check hold no valid sums. Both ranks must "
+                "queue the same all-reduces. The link is ready for use again."
             )
 
     def _reset(self) -> None:

@@ -1,18 +1,23 @@
-"""The kernels of a join between two ranks, and the mailbox that each rank keeps for them.
+"""The kernels of an all-reduce between two ranks, and the mailbox that each rank keeps for them.
 
-A mailbox starts as zeros. It has an epoch and a flag for every block, and then two slots of
-staging. Epochs count on the card, so a graph can be replayed, and they may wrap. Joins use the
-slots in turn: a rank cannot be two joins ahead of its peer, so it never overwrites unread data.
+A mailbox is an array of words that starts as zeros. It holds, in this order:
 
-Block b of one rank talks only to block b of the other. Thread t of the grid owns the values
-t, t + step and so on.
+epochs   Each block counts its all-reduces or barriers here. The count is kept on the card, so that
+         a graph can be replayed, and it may wrap around.
+flags    The peer's block stores its epoch here when it reaches a barrier.
+staging  The peer stores its values here, in two slots by turns. A rank cannot get two all-reduces
+         ahead of its peer, so it never overwrites unread data.
+
+Block b of one rank communicates only with block b of the other. Thread t of the grid takes the
+values t, t + stride, and so on.
 """
-
-from typing import Any
 
 from perfkit.lang import (
     Floats,
     Kernel,
+    LocalArray,
+    Pointer,
+    SharedArray,
     Words,
     ceil_div,
     cuda,
@@ -25,27 +30,33 @@ from perfkit.lang import (
 )
 
 THREADS = 512
-MOST_BLOCKS = 128
-FLAGS, STAGING = MOST_BLOCKS, 2 * MOST_BLOCKS
-# A spin looks at the clock and at the error word once in this many turns.
-TURNS = 256
+MAX_BLOCKS = 128
+# The flags and the staging start at these words of a mailbox.
+FLAGS = MAX_BLOCKS
+STAGING = 2 * MAX_BLOCKS
+# A spin loop checks the clock and the error word once in this many polls.
+POLLS_PER_CHECK = 256
 
 
 def mailbox_words(n: int) -> int:
+    """Each of the two slots has room for a value and a flag for every element."""
     return STAGING + 4 * n
 
 
 def grid(n: int, processors: int) -> int:
-    """At most a block for each multiprocessor, which always has room for both ranks' blocks."""
-    return min(ceil_div(n, THREADS), MOST_BLOCKS, processors)
+    """Uses at most one block per SM, so that both ranks are resident even if they share a card."""
+    return min(ceil_div(n, THREADS), MAX_BLOCKS, processors)
 
 
 @device_function
-def keeps_waiting(turn: int, start: Any, errors: Any, patience_ns: int) -> bool:
-    """Once a rank has given up, its later joins do so at their first look, and not after a wait."""
-    if turn % TURNS != 0:
+def keeps_waiting(polls: int, start: LocalArray, errors: Pointer, patience_ns: int) -> bool:
+    """Whether a spin loop should go on. After `patience_ns`, this sets the rank's error word.
+
+    While that word is set, later all-reduces give up at their first check, without waiting again.
+    """
+    if polls % POLLS_PER_CHECK != 0:
         return True
-    if turn == TURNS:
+    if polls == POLLS_PER_CHECK:
         start[0] = ptx.globaltimer()
     elif ptx.globaltimer() - start[0] > patience_ns:
         ptx.st_release_sys(errors, 0, 1)
@@ -53,14 +64,16 @@ def keeps_waiting(turn: int, start: Any, errors: Any, patience_ns: int) -> bool:
 
 
 @device_function
-def end_epoch(mail: Any, epoch: int) -> None:
-    cuda.syncthreads()  # Every thread has read the old one.
+def end_epoch(mail: Pointer, epoch: int) -> None:
+    cuda.syncthreads()  # Every thread has read the old epoch.
     if ptx.thread() == 0:
         mail[ptx.block()] = epoch
 
 
 @specialized
-def add() -> Kernel:
+def all_reduce_add() -> Kernel:
+    """Adds the peer's values, once the host has uploaded them."""
+
     def kernel(x: Floats, other: Floats, n: int) -> None:
         at = ptx.block() * THREADS + ptx.thread()
         if at < n:
@@ -70,18 +83,19 @@ def add() -> Kernel:
 
 
 @specialized
-def staged(folds: bool) -> Kernel:
-    """Stores x in a slot of the peer's, or adds its own slot to x. Events order the two."""
+def all_reduce_push_fold(folds: bool) -> Kernel:
+    """The push stores x in the peer's staging slot. The fold adds this rank's own slot to x."""
 
-    def kernel(x: Floats, mail: Words, staging: Floats, n: int, step: int) -> None:
-        epoch, at = i32(mail[ptx.block()] + 1), ptx.block() * THREADS + ptx.thread()
+    def kernel(x: Floats, mail: Words, staging: Floats, n: int, stride: int) -> None:
+        epoch = i32(mail[ptx.block()] + 1)
+        at = ptx.block() * THREADS + ptx.thread()
         slot = STAGING + i64(epoch & 1) * n
         while at < n:
             if folds:
                 x[at] += staging[slot + at]
             else:
                 staging[slot + at] = x[at]
-            at += step
+            at += stride
         if folds:
             end_epoch(mail, epoch)
 
@@ -89,26 +103,33 @@ def staged(folds: bool) -> Kernel:
 
 
 @device_function
-def meet(link: Any, epoch: int, met: Any) -> bool:
-    """A barrier of two blocks. The peer may be a barrier ahead, so any later flag counts too."""
+def peer_barrier(
+    link: tuple[Pointer, Pointer, Pointer, int], epoch: int, arrived: SharedArray
+) -> bool:
+    """Waits until the peer's block has reached this epoch. It returns False after a timeout.
+
+    The peer may already be one barrier ahead, so a later epoch counts too. Comparing the 32-bit
+    difference with zero stays correct when the epochs wrap.
+    """
     mail, peer_mail, errors, patience_ns = link
-    start, turn = cuda.local.array(1, i64), 1
-    cuda.syncthreads()  # The whole block has done what the flag tells of.
+    start = cuda.local.array(1, i64)
+    polls = 1
+    cuda.syncthreads()  # The whole block has arrived before thread 0 tells the peer so.
     if ptx.thread() == 0:
         ptx.st_release_sys(peer_mail, FLAGS + ptx.block(), epoch)
-        met[0] = 1
+        arrived[0] = 1
         while i32(ptx.ld_acquire_sys(mail, FLAGS + ptx.block()) - epoch) < 0:
-            if not keeps_waiting(turn, start, errors, patience_ns):
-                met[0] = 0
+            if not keeps_waiting(polls, start, errors, patience_ns):
+                arrived[0] = 0
                 break
-            turn += 1
+            polls += 1
     cuda.syncthreads()
-    return met[0] == 1
+    return arrived[0] == 1
 
 
 @specialized
-def one_shot() -> Kernel:
-    """The first barrier says that x is ready, and the second that the peer has done reading it."""
+def all_reduce_one_shot() -> Kernel:
+    """The first barrier says that x is ready. Later ones say that the peer has read a part of x."""
 
     def kernel(
         x: Floats,
@@ -117,28 +138,33 @@ def one_shot() -> Kernel:
         peer_mail: Words,
         errors: Words,
         n: int,
-        step: int,
+        stride: int,
         patience_ns: int,
     ) -> None:
-        link, met = (mail, peer_mail, errors, patience_ns), cuda.shared.array(1, i32)
-        epoch, first = i32(mail[ptx.block()] + 1), ptx.block() * THREADS
-        going = meet(link, epoch, met)
-        while going and first < n:
+        link = mail, peer_mail, errors, patience_ns
+        arrived = cuda.shared.array(1, i32)
+        epoch = i32(mail[ptx.block()] + 1)
+        first = ptx.block() * THREADS
+        in_time = peer_barrier(link, epoch, arrived)
+        while in_time and first < n:
             at = first + ptx.thread()
             total = ptx.ld_relaxed_sys_f32(peer_x, at) + x[at] if at < n else f32(0)
             epoch = i32(epoch + 1)
-            going = meet(link, epoch, met)
-            if going and at < n:
+            in_time = peer_barrier(link, epoch, arrived)
+            if in_time and at < n:
                 x[at] = total
-            first += step
+            first += stride
         end_epoch(mail, epoch)
 
     return Kernel(kernel, THREADS, min_blocks_per_sm=2)
 
 
 @specialized
-def low_latency() -> Kernel:
-    """Each value travels with the epoch as its flag. What lay there before has the epoch less 2."""
+def all_reduce_low_latency() -> Kernel:
+    """Each value travels in one 8-byte store with the epoch as its flag.
+
+    A slot's stale contents have the flag epoch - 2, so a slot never needs clearing.
+    """
 
     def kernel(
         x: Floats,
@@ -146,24 +172,25 @@ def low_latency() -> Kernel:
         peer_mail: Words,
         errors: Words,
         n: int,
-        step: int,
+        stride: int,
         patience_ns: int,
     ) -> None:
-        at, start = ptx.block() * THREADS + ptx.thread(), cuda.local.array(1, i64)
+        at = ptx.block() * THREADS + ptx.thread()
+        start = cuda.local.array(1, i64)
         ours = ptx.ld_f32(x, at, at < n, 0)
         epoch = i32(mail[ptx.block()] + 1)
         slot = STAGING + i64(epoch & 1) * 2 * n
         while at < n:
             ptx.st_relaxed_sys_pair(peer_mail, slot + 2 * at, ours, epoch)
             theirs, flag = ptx.ld_relaxed_sys_pair(mail, slot + 2 * at)
-            turn = 1
-            while flag != epoch and keeps_waiting(turn, start, errors, patience_ns):
+            polls = 1
+            while flag != epoch and keeps_waiting(polls, start, errors, patience_ns):
                 theirs, flag = ptx.ld_relaxed_sys_pair(mail, slot + 2 * at)
-                turn += 1
+                polls += 1
             if flag != epoch:
                 break
             x[at] = ours + theirs
-            at += step
+            at += stride
             ours = ptx.ld_f32(x, at, at < n, 0)
         end_epoch(mail, epoch)
 

@@ -12,9 +12,10 @@ from perfkit.kernels.all_reduce import methods, protocols
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    for name, value in {"THREADS": 16, "TURNS": 2}.items():
+    for name, value in {"THREADS": 16, "POLLS_PER_CHECK": 2}.items():
         monkeypatch.setattr(protocols, name, value)
-    for name in ("staged", "one_shot", "low_latency"):  # The cached ones have large blocks.
+    for method in ("push_fold", "one_shot", "low_latency"):  # The cached kernels have large blocks.
+        name = f"all_reduce_{method}"
         monkeypatch.setattr(protocols, name, getattr(protocols, name).__wrapped__)
 
 
@@ -34,7 +35,7 @@ def linked(n, patience_s):
 
 @pytest.mark.parametrize("epoch", [0, -2, 2**31 - 2])
 @pytest.mark.parametrize("method", [methods.one_shot, methods.low_latency])
-def test_joins_in_a_row_across_the_wrap(method, epoch):
+def test_all_reduces_in_a_row_across_the_wrap(method, epoch):
     arrays, pair = linked(53, 30)
     for _, mail, _ in arrays:
         mail[:] = epoch
@@ -49,21 +50,22 @@ def test_joins_in_a_row_across_the_wrap(method, epoch):
 
 
 @pytest.mark.parametrize("method", [methods.one_shot, methods.low_latency])
-def test_joins_give_up_on_a_peer_that_never_comes(method):
+def test_a_rank_gives_up_on_a_peer_that_never_comes(method):
     ((x, _, errors), (_, _, others)), pair = linked(20, 0.05)
     before = x.copy()
     method(pair)[0]()
     assert (errors[0], others[0]) == (1, 0) and (x == before).all()
 
 
-def test_joins_through_staging_let_a_rank_push_one_join_ahead():
+def test_staging_lets_a_rank_push_one_all_reduce_ahead():
     ((x0, _, _), (x1, _, _)), pair = linked(53, 1)
     total = x0 + x1
 
     def run(rank, folds):
         own, peer = pair.sides[rank]
         mail = own.mail if folds else peer.mail
-        protocols.staged(folds).over(pair.grid, own.x, own.mail, mail, *pair.sizes[:2]).bind()()
+        kernel = protocols.all_reduce_push_fold(folds)
+        kernel.over(pair.grid, own.x, own.mail, mail, pair.n, pair.stride).bind()()
 
     for step in [(0, 0), (1, 0), (0, 1), (0, 0), (1, 1), (1, 0), (1, 1), (0, 1)]:
         run(*step)

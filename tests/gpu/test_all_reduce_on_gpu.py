@@ -27,6 +27,8 @@ def devices(request):
 
 
 class Ranks:
+    """A link, and an array for each rank with a guard element at both ends."""
+
     def __init__(self, devices, n, method, **settings):
         self.n, self.contexts = n, [driver.context_of_card(card) for card in devices]
         self.streams = [driver.inside(context)(driver.new_stream)() for context in self.contexts]
@@ -44,11 +46,11 @@ class Ranks:
     def read(self, view):
         return driver.read(*view.extent).view(view.dtype)
 
-    def join_and_check(self, values):
+    def reduce_and_check(self, values):
         for x, own in zip(self.xs, values, strict=True):
             driver.write(x.address, own)
-        join = self.link.bind(*self.xs)
-        join()
+        all_reduce = self.link.bind(*self.xs)
+        all_reduce()
         self.link.check()
         with np.errstate(over="ignore"):
             total = np.pad(values[0] + values[1], 1)
@@ -67,14 +69,14 @@ def test_any_size_and_any_finite_value(devices, method):
     for n in (1, 7, 1025, 65536, 300_001):
         ranks = Ranks(devices, n, method)
         for _ in range(3):
-            ranks.join_and_check(any_finite(n))
+            ranks.reduce_and_check(any_finite(n))
 
 
 @pytest.mark.parametrize("method", ["host_bounce", "push_fold"])
 def test_edge_shapes(method):
     """compute-sanitizer may run one kernel at a time, so these do not wait for each other."""
     for n in (1, 1025, 70_001):
-        Ranks([0, 0], n, method).join_and_check(any_finite(n))
+        Ranks([0, 0], n, method).reduce_and_check(any_finite(n))
 
 
 @pytest.mark.parametrize("method", SPINNING)
@@ -108,7 +110,7 @@ def refill() -> Kernel:
 
 @pytest.mark.parametrize("epoch", [-50_001, 2**31 - 50_000])
 @pytest.mark.parametrize("method", METHODS)
-def test_100_000_joins_with_late_ranks_across_the_wrap(devices, method, epoch):
+def test_100_000_all_reduces_with_late_ranks_across_the_wrap(devices, method, epoch):
     if method == "host_bounce" and epoch > 0:
         pytest.skip("it has no epoch")
     ranks = Ranks(devices, 5000, method)
@@ -119,15 +121,16 @@ def test_100_000_joins_with_late_ranks_across_the_wrap(devices, method, epoch):
         refill().over(16, ranks.xs[rank], states[rank], ranks.n, rank).bind_on_any_card(stream)
         for rank, stream in enumerate(ranks.streams)
     ]
-    join, (first, second) = ranks.link.bind(*ranks.xs), map(driver.Event, ranks.streams)
+    all_reduce = ranks.link.bind(*ranks.xs)
+    first, second = map(driver.Event, ranks.streams)
 
     def several():
-        first.place()
+        first.record()
         first.make_wait(second.stream)
-        for _ in range(125):  # An odd count, so that replays start in either slot.
-            for step in (*fills, join):
+        for _ in range(125):  # The count is odd, so that replays start in either slot.
+            for step in (*fills, all_reduce):
                 step()
-        second.place()
+        second.record()
         second.make_wait(first.stream)
 
     if method == "host_bounce":
@@ -148,21 +151,21 @@ def test_100_000_joins_with_late_ranks_across_the_wrap(devices, method, epoch):
 @pytest.mark.parametrize("method", SPINNING)
 def test_a_peer_that_never_comes(devices, method, rank):
     ranks = Ranks(devices, 70_000, method, patience_s=0.2)
-    ranks.join_and_check(any_finite(70_000))
+    ranks.reduce_and_check(any_finite(70_000))
     alone = ranks.link.bind(*ranks.xs, rank=rank)
     for _ in range(90):
         alone()
     with pytest.raises(pk.DeviceError, match=f"peer of rank {rank} did not come within 0.2 s"):
         ranks.link.check()
-    ranks.join_and_check(any_finite(70_000))
+    ranks.reduce_and_check(any_finite(70_000))
 
 
 @pytest.mark.parametrize("method", SPINNING)
 def test_a_late_peer_is_waited_for(devices, method):
     ranks = Ranks(devices, 3000, method)
-    ranks.join_and_check(any_finite(3000))
+    ranks.reduce_and_check(any_finite(3000))
     utility_kernels.pause().over(1, 50_000_000).bind_on_any_card(ranks.streams[1])()
-    ranks.join_and_check(any_finite(3000))
+    ranks.reduce_and_check(any_finite(3000))
 
 
 def compared(devices):
@@ -193,13 +196,13 @@ def test_two_cards_without_peer_access(monkeypatch):
     assert all("cannot reach" in reason for reason in rows.query("status != 'ok'")["reason"])
 
 
-def test_a_join_keeps_its_link_and_streams_alive():
+def test_an_all_reduce_keeps_its_link_and_streams_alive():
     x0, x1 = (cuda.to_device(np.ones(8, "f4")) for _ in range(2))
-    join = Link(8, (cuda.stream() for _ in range(2))).bind(x0, x1)
+    all_reduce = Link(8, (cuda.stream() for _ in range(2))).bind(x0, x1)
     gc.collect()
     cuda.current_context().memory_manager.deallocations.clear()
     cuda.current_context().deallocations.clear()
-    join()
+    all_reduce()
     assert x0.copy_to_host().tolist() == x1.copy_to_host().tolist() == [2] * 8
 
 
