@@ -34,7 +34,7 @@ def test_honest_walks_pass(shape):
     ("fault", "words"),
     [("zeros", "region's mean is"), ("exact", "mean square"), ("biased", "mean")],
 )
-def test_faults_fail_and_keep_their_figures(fault, words, claimed_steps):
+def test_faults_fail_and_keep_their_metrics(fault, words, claimed_steps):
     case = case_of()
     x, y = case.inputs["starts"].T
     estimates = {"zeros": 0 * x, "exact": x**3 - 3 * x * y * y}

@@ -7,7 +7,7 @@ import perfkit as pk
 from perfkit.harness.check.case import Case
 
 PROBLEM, VARIANTS = pk.builtin("walk_on_spheres")
-RUNGS = [name for name, variant in VARIANTS.items() if variant.role == "kernel"]
+KERNEL_VARIANTS = [name for name, variant in VARIANTS.items() if variant.role == "kernel"]
 
 
 def philox(counter, key):
@@ -42,8 +42,8 @@ def answer(variant, case):
     return {name: here(array)[:-1] for name, array in outputs.items()}
 
 
-def check_rungs(names, **shape):
-    """The first follows NumPy's walks, bar the few that rounding parts. The rest give its bits."""
+def check_variants(names, **shape):
+    """The first variant matches NumPy but for a few walks. The others match it bit for bit."""
     case = Case(PROBLEM, shape, seed=0)
     first, *others = (answer(VARIANTS[name], case) for name in names)
     want = walked(case)

@@ -1,7 +1,7 @@
-"""The problem: what the estimates must add up to, and what the walks' lengths say of the cost.
+"""The problem: a statistical check of the estimates, and a cost model from the walks' lengths.
 
-With z = x + iy, the solution is Re z³, and an estimate is cos 3θ at the place where its walk ends.
-So the mean of every power of an estimate is known for each start, and no walk need be repeated.
+With z = x + iy, the solution is Re z³, and an estimate e is cos 3θ at the point where its walk
+ends. So every moment of e is known exactly for each start, and the check need not repeat any walk.
 """
 
 import math
@@ -14,15 +14,17 @@ from perfkit.errors import UsageError
 from perfkit.kernels.parts import operands
 from perfkit.spec.problem import Output, Problem
 
+# Both coordinates of a start lie between -REACH and REACH.
 REACH = 0.7
-LARGEST_MEAN_ERROR = 0.02
-# The square of starts has CELLS by CELLS for the picture, and REGIONS by REGIONS for the gate.
+MAX_MEAN_ERROR = 0.02
+# The square of starts is cut into CELLS² cells for the picture, and REGIONS² regions for the gate.
 CELLS, REGIONS = 16, 4
-# Right estimates fail one of the gate's comparisons with a chance of e to minus this.
+# Correct estimates fail any one of the gate's comparisons with a chance of about exp(-SURPRISE).
 SURPRISE = 25
-# How many of the first walks' lengths are recorded.
+# The lengths of this many walks are recorded one by one.
 SHOWN = 128
-_last_truths: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+# This caches the results of `_exact_moments` for the gate's two draws of inputs.
+_cached_moments: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
 
 def check_settings(epsilon: float, cap: int, seed_a: int, seed_b: int) -> None:
@@ -48,52 +50,65 @@ def inputs(
     return {"starts": (2 * rng.random((walks, 2), np.float32) - 1) * np.float32(REACH)}
 
 
-def _by_cell(cells: np.ndarray, *values: Any) -> np.ndarray:
+def _by_cell(cells: np.ndarray, *values: np.ndarray | None) -> np.ndarray:
+    """Sums each array over each cell's walks. None counts the walks."""
     return np.array([np.bincount(cells, each, CELLS**2) for each in values], float)
 
 
-def _truth(starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each walk's cell; by cell their count, and the summed means and variances of e and e²."""
-    for known, cells, sums in _last_truths:
+def _exact_moments(starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each walk's cell, and five sums over each cell's walks.
+
+    Those are the count, the means of e and of e², and the variances of e and of e².
+    """
+    for known, cells, sums in _cached_moments:
         if known is starts:
             return cells, sums
     place = ((starts + REACH) * (CELLS / 2 / REACH)).astype(np.intp).clip(0, CELLS - 1)
-    cells, z = place[:, 1] * CELLS + place[:, 0], starts[:, 0] + 1j * starts[:, 1]
+    cells = place[:, 1] * CELLS + place[:, 0]
+    z = starts[:, 0] + 1j * starts[:, 1]
     cube = z * z * z
-    first, sixth = cube.real, (cube * cube).real
+    # The mean of cos nθ over the ends of walks from z is Re zⁿ, and powers of cos 3θ expand into
+    # such terms. `first`, `second` and `fourth` are the means of e, e² and e⁴.
+    first = cube.real
+    sixth = (cube * cube).real
     twelfth = 2 * sixth**2 - np.abs(cube) ** 4
-    second, fourth = (1 + sixth) / 2, (3 + 4 * sixth + twelfth) / 8
+    second = (1 + sixth) / 2
+    fourth = (3 + 4 * sixth + twelfth) / 8
     sums = _by_cell(cells, None, first, second, second - first**2, fourth - second**2)
-    _last_truths[:] = [*_last_truths[-1:], (starts, cells, sums)]  # The gate has two draws.
+    _cached_moments[:] = [*_cached_moments[-1:], (starts, cells, sums)]
     return cells, sums
 
 
-def _noise(variance: Any) -> Any:
-    """How far a sum of errors, each at most 2, may be from 0 by chance: Bernstein's bound."""
+def _noise(variance: np.ndarray | float) -> np.ndarray:
+    """Bernstein's bound on how far a sum of errors, each at most 2, may be from 0 by chance."""
     return np.sqrt(2 * SURPRISE * np.maximum(variance, 0)) + 4 * SURPRISE / 3
 
 
-def _most_capped(epsilon: float, cap: int) -> float:
-    """A generous bound on the share of walks that meet the cap."""
+def _max_capped_share(epsilon: float, cap: int) -> float:
+    """A generous bound on the share of walks that reach the cap."""
     return 2 * math.exp(-cap / (2 - 2 * math.log(epsilon)))
 
 
-def errors(starts: Any, estimates: Any, steps: Any, epsilon: float, cap: int) -> dict[str, Any]:
-    """The mean error, and the worst region's errors of e and of e², over what each may be."""
-    cells, truth = _truth(starts)
+def errors(
+    starts: np.ndarray, estimates: np.ndarray, steps: np.ndarray, epsilon: float, cap: int
+) -> dict[str, Any]:
+    """Returns the mean error, and the worst region's errors in e and e² relative to their limit."""
+    cells, truth = _exact_moments(starts)
     got = _by_cell(cells, estimates, estimates * estimates)
     side = (-1, REGIONS, CELLS // REGIONS, REGIONS, CELLS // REGIONS)
-    count, *rest = np.concatenate([truth, got]).reshape(side).sum(axis=(2, 4))
-    off, variance = np.subtract(rest[4:], rest[:2]), np.array(rest[2:4])
-    # Ending short of the edge moves both by at most 3·epsilon, and meeting the cap by 2. A share of
-    # capped walks beyond what such a cap can give earns nothing.
-    capped = min(np.mean(steps >= cap), _most_capped(epsilon, cap))
-    worst = (np.abs(off) / (_noise(variance) + count * (3 * epsilon + 2 * capped))).max(axis=(1, 2))
+    by_region = np.concatenate([truth, got]).reshape(side).sum(axis=(2, 4))
+    count, expected, variance, found = np.split(by_region, [1, 3, 5])
+    off = found - expected
+    # Stopping short of the edge biases e and e² by at most 3·epsilon, and reaching the cap by 2.
+    # The share of capped walks is limited, so that a kernel gains no slack by claiming more.
+    capped = min(float(np.mean(steps >= cap)), _max_capped_share(epsilon, cap))
+    allowed = _noise(variance) + count * (3 * epsilon + 2 * capped)
+    worst = (np.abs(off) / allowed).max(axis=(1, 2))
     mean, exact = (np.round(sums / truth[0].clip(1), 4) for sums in (got[0], truth[1]))
     return {
         "mean_error": off[0].sum() / len(cells),
         # A few walks are too noisy for the fixed limit.
-        "mean_allowed": max(LARGEST_MEAN_ERROR, _noise(variance[0].sum()) / len(cells)),
+        "mean_allowed": max(MAX_MEAN_ERROR, _noise(variance[0].sum()) / len(cells)),
         "worst_region": worst[0],
         "worst_region_squared": worst[1],
         "solution": mean.reshape(CELLS, CELLS),
@@ -101,7 +116,9 @@ def errors(starts: Any, estimates: Any, steps: Any, epsilon: float, cap: int) ->
     }
 
 
-def check(starts: Any, estimates: Any, steps: Any, epsilon: float, cap: int) -> str | None:
+def check(
+    starts: np.ndarray, estimates: np.ndarray, steps: np.ndarray, epsilon: float, cap: int
+) -> str | None:
     if not (np.abs(estimates) <= 1.001).all() or steps.min() < 0 or steps.max() > cap:
         return "an estimate is no value of the edge, or a count of steps is not from 0 to the cap"
     found = errors(starts, estimates, steps, epsilon, cap)
@@ -112,21 +129,22 @@ def check(starts: Any, estimates: Any, steps: Any, epsilon: float, cap: int) -> 
             return f"a region's {what} is off by {found[key]:.3g} times what chance and bias allow"
     if (1 - np.hypot(*starts[steps == 0].T) > epsilon + 1e-6).any():
         return "a walk that starts far from the edge took no step"
-    most = len(steps) * _most_capped(epsilon, cap)
+    most = len(steps) * _max_capped_share(epsilon, cap)
     if (capped := np.count_nonzero(steps == cap)) > most + _noise(most):
         return f"{capped:,} walks met the cap, far more than can"
     return None
 
 
 def cost_model(steps: np.ndarray, cap: int) -> dict[str, Any]:
-    """`fold` pays the cap for a walk, `while_loop` its warp's longest, `persistent` the mean."""
+    """A walk costs `fold` the cap, `while_loop` its warp's longest walk, `persistent` the mean."""
     histogram = np.bincount(steps.clip(0, cap))
-    ranks = np.searchsorted(histogram.cumsum(), np.array([0.5, 0.9, 0.99]) * len(steps))
-    mean, longest = steps.mean(), np.maximum.reduceat(steps, np.arange(0, len(steps), 32)).mean()
+    percentiles = np.searchsorted(histogram.cumsum(), np.array([0.5, 0.9, 0.99]) * len(steps))
+    mean = steps.mean()
+    longest = np.maximum.reduceat(steps, np.arange(0, len(steps), 32)).mean()
     with np.errstate(all="ignore"):
         return {
             "mean": mean,
-            **dict(zip(("p50", "p90", "p99"), ranks, strict=True)),
+            **dict(zip(("p50", "p90", "p99"), percentiles, strict=True)),
             "max": steps.max(),
             "capped": np.count_nonzero(steps >= cap),
             "warp_longest": longest,
@@ -137,7 +155,9 @@ def cost_model(steps: np.ndarray, cap: int) -> dict[str, Any]:
         }
 
 
-def observe(starts: Any, estimates: Any, steps: Any, epsilon: float, cap: int) -> dict[str, Any]:
+def observe(
+    starts: np.ndarray, estimates: np.ndarray, steps: np.ndarray, epsilon: float, cap: int
+) -> dict[str, Any]:
     return errors(starts, estimates, steps, epsilon, cap) | cost_model(steps, cap)
 
 

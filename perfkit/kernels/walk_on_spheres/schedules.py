@@ -1,16 +1,17 @@
-"""One step of a walk, and four schedules of steps on lanes.
+"""One step of a walk, and the kernels that schedule the steps on a warp's lanes.
 
 A step's random number depends only on the seeds, the walk and the step, and its arithmetic is all
-in primitives, which the compiler may not regroup. So every schedule gives the same bits.
+inline PTX, which the compiler may not reassociate. So every schedule gives the same bits.
 """
 
 import functools
 import math
-from typing import Any
 
 from perfkit.lang import (
+    DeviceFunction,
     Floats,
     Kernel,
+    Pointer,
     Words,
     cuda,
     device_function,
@@ -23,26 +24,31 @@ from perfkit.lang import (
 )
 
 THREADS = 128
-# A persistent lane does this many walks on average. Its warp idles for a while after the last.
-WALKS_EACH = 16
+# A persistent lane does this many walks on average. Lanes idle while their warp's last walks end.
+WALKS_PER_LANE = 16
+
+Seeds = tuple[int, int]
 
 
 @device_function
 def distance(x: float, y: float) -> float:
+    """The distance from the edge, 1 - sqrt(x² + y²)."""
     return ptx.fma(ptx.sqrt(ptx.fma(x, x, ptx.fma(y, y, f32(0)))), f32(-1), f32(1))
 
 
 @functools.cache
-def jumper(spread: float = 1.0) -> Any:
+def jump_function(spread: float = 1.0) -> DeviceFunction:
     """A `spread` under 1 leaves out some directions, as an example of a biased generator."""
-    per_word = spread * math.pi / 2**31
+    radians_per_unit = spread * math.pi / 2**31
 
     @device_function
-    def jump(x: float, y: float, radius: float, walk: int, step: int, seeds: Any) -> Any:
-        """The next place and its distance from the edge. With a radius of 0, it stays."""
+    def jump(
+        x: float, y: float, radius: float, walk: int, step: int, seeds: Seeds
+    ) -> tuple[float, float, float]:
+        """Returns the next point and its distance from the edge. A radius of 0 stays in place."""
         word = ptx.philox((walk, walk >> 32, step, 0), seeds)
-        across, up = ptx.cos_sin(f32(word) * f32(per_word))
-        to_x, to_y = ptx.fma(radius, across, x), ptx.fma(radius, up, y)
+        cosine, sine = ptx.cos_sin(f32(word) * f32(radians_per_unit))
+        to_x, to_y = ptx.fma(radius, cosine, x), ptx.fma(radius, sine, y)
         return to_x, to_y, distance(to_x, to_y)
 
     return jump
@@ -50,12 +56,14 @@ def jumper(spread: float = 1.0) -> Any:
 
 @device_function
 def edge_value(x: float, y: float) -> float:
-    """x³ - 3xy² at the nearest point of the edge, where it is 4x³ - 3x."""
+    """Returns x³ - 3xy² at the nearest point of the edge. On the edge, that equals 4x³ - 3x."""
     cosine = x * ptx.rsqrt(ptx.fma(x, x, ptx.fma(y, y, f32(1e-30))))
     return cosine * ptx.fma(f32(4) * cosine, cosine, f32(-3))
 
 
-def _kernel(schedule: Any) -> Kernel:
+def _kernel(schedule: DeviceFunction) -> Kernel:
+    """Wraps a schedule in the parameters that all of these kernels share."""
+
     def kernel(
         starts: Floats,
         estimates: Floats,
@@ -73,40 +81,59 @@ def _kernel(schedule: Any) -> Kernel:
 
 @specialized
 def lane_per_walk(stops: bool, spread: float = 1.0) -> Kernel:
-    jump = jumper(spread)
+    """Each lane does one walk. Unless it `stops`, it goes on to the cap with jumps of radius 0."""
+    jump = jump_function(spread)
 
     @device_function
     def schedule(
-        starts: Any, estimates: Any, steps: Any, walks: int, epsilon: float, cap: int, seeds: Any
+        starts: Pointer,
+        estimates: Pointer,
+        steps: Pointer,
+        walks: int,
+        epsilon: float,
+        cap: int,
+        seeds: Seeds,
     ) -> None:
-        walk, taken, step = ptx.block() * THREADS + ptx.thread(), i32(0), i32(0)
+        walk = ptx.block() * THREADS + ptx.thread()
+        step = i32(0)
+        taken = i32(0)
         if walk < walks:
             x, y = ptx.ld_v2_f32(starts, 2 * walk)
             gap = distance(x, y)
             while step < cap and (not stops or gap > epsilon):
                 live = stops or gap > epsilon
                 x, y, gap = jump(x, y, gap if live else f32(0), walk, step, seeds)
-                step, taken = i32(step + 1), i32(taken + live)
+                step = i32(step + 1)
+                taken = i32(taken + live)
             estimates[walk], steps[walk] = edge_value(x, y), step if stops else taken
 
     return _kernel(schedule)
 
 
 @specialized
-def own_queue() -> Kernel:
-    """Lane l does walks l, l + THREADS and so on of its block's. It asks at every step."""
-    jump, pool = jumper(), THREADS * WALKS_EACH
+def refill_from_global() -> Kernel:
+    """Thread t does walks t, t + THREADS, ... of its block's share, and refills at any step."""
+    jump = jump_function()
+    block_walks = THREADS * WALKS_PER_LANE
 
     @device_function
     def schedule(
-        starts: Any, estimates: Any, steps: Any, walks: int, epsilon: float, cap: int, seeds: Any
+        starts: Pointer,
+        estimates: Pointer,
+        steps: Pointer,
+        walks: int,
+        epsilon: float,
+        cap: int,
+        seeds: Seeds,
     ) -> None:
-        walk, end = ptx.block() * pool + ptx.thread(), min((ptx.block() + 1) * pool, walks)
+        walk = ptx.block() * block_walks + ptx.thread()
+        end = min((ptx.block() + 1) * block_walks, walks)
         x, y, gap, step, fresh = f32(0), f32(0), f32(0), i32(0), True
-        while ptx.ballot_rank(walk < end)[1]:  # The vote keeps the warp's lanes in step.
+        while ptx.ballot_rank(walk < end)[1]:  # The vote keeps the warp converged.
             if fresh and walk < end:
                 x, y = ptx.ld_v2_f32(starts, 2 * walk)
-                gap, step = distance(x, y), i32(0)
+                gap = distance(x, y)
+                step = i32(0)
             live = gap > epsilon and step < cap
             x, y, gap = jump(x, y, gap if live else f32(0), walk, step, seeds)
             step = i32(step + live)
@@ -119,67 +146,90 @@ def own_queue() -> Kernel:
 
 
 @specialized
-def shared_pool(every: int, each: int = WALKS_EACH) -> Kernel:
-    """A warp's walks wait in shared memory, and end there. Idle lanes take the next ones in turn.
+def refill_from_shared(refill_every: int, walks_per_lane: int = WALKS_PER_LANE) -> Kernel:
+    """Each warp keeps a pool of walks in shared memory, from which idle lanes take the next ones.
 
-    They ask once in `every` steps. Loading, the edge's value and storing are done by whole warps.
+    Lanes refill once in `refill_every` steps, and a finished walk goes back to its slot. So global
+    loads, the edge's value and global stores all happen outside the loop, with every lane active.
     """
-    jump, pool = jumper(), 32 * each
-    places, size = THREADS * each, 3 * THREADS * each
+    jump = jump_function()
+    warp_walks = 32 * walks_per_lane
+    block_walks = THREADS * walks_per_lane
+    size = 3 * block_walks
 
     @device_function
     def schedule(
-        starts: Any, estimates: Any, steps: Any, walks: int, epsilon: float, cap: int, seeds: Any
+        starts: Pointer,
+        estimates: Pointer,
+        steps: Pointer,
+        walks: int,
+        epsilon: float,
+        cap: int,
+        seeds: Seeds,
     ) -> None:
-        held = cuda.shared.array(size, f32)  # Every x, every y, and every count of steps.
-        lane, own, first = ptx.thread() & 31, (ptx.thread() >> 5) * pool, ptx.block() * places
-        end = i32(max(min(own + pool, walks - first), own))
-        for turn in range(each):
-            at = own + 32 * turn + lane
+        state = cuda.shared.array(size, f32)  # It has all x, then all y, then all step counts.
+        lane = ptx.thread() & 31
+        warp_start = (ptx.thread() >> 5) * warp_walks
+        first = ptx.block() * block_walks
+        end = i32(max(min(warp_start + warp_walks, walks - first), warp_start))
+        for turn in range(walks_per_lane):
+            at = warp_start + 32 * turn + lane
             if at < end:
-                held[at], held[places + at] = ptx.ld_v2_f32(starts, 2 * (first + at))
-        ptx.bar_warp_sync()  # The pool is whole.
-        x, y, gap, step, slot, waiting = f32(0), f32(0), f32(0), i32(0), end, i32(own)
+                state[at], state[block_walks + at] = ptx.ld_v2_f32(starts, 2 * (first + at))
+        ptx.bar_warp_sync()  # The pool is loaded.
+        x, y, gap, step = f32(0), f32(0), f32(0), i32(0)
+        slot = end  # A slot at or past the end means that the lane has no walk.
+        next_slot = i32(warp_start)
         while True:
             idle = not (gap > epsilon and step < cap)
-            ahead, asking = ptx.ballot_rank(idle)
+            idle_below, idle_lanes = ptx.ballot_rank(idle)
             if idle:
                 if slot < end:
-                    at = i64(
-                        u32(slot)
-                    )  # A signed index would be checked for counting from the end.
-                    held[at], held[places + at] = x, y
-                    held[2 * places + at] = ptx.as_float(step)
-                slot, step, gap = i32(waiting + ahead), i32(0), f32(0)
+                    # The unsigned cast removes Numba's wraparound test for negative indices.
+                    at = i64(u32(slot))
+                    state[at], state[block_walks + at] = x, y
+                    state[2 * block_walks + at] = ptx.as_float(step)
+                slot = i32(next_slot + idle_below)
+                step = i32(0)
+                gap = f32(0)
                 if slot < end:
-                    x, y = held[i64(u32(slot))], held[places + i64(u32(slot))]
+                    x, y = state[i64(u32(slot))], state[block_walks + i64(u32(slot))]
                     gap = distance(x, y)
-            if asking == 32 and waiting >= end:
+            if idle_lanes == 32 and next_slot >= end:
                 break
-            waiting = i32(waiting + asking)
-            for _ in range(every):
+            next_slot = i32(next_slot + idle_lanes)
+            for _ in range(refill_every):
                 live = gap > epsilon and step < cap
                 x, y, moved = jump(x, y, gap if live else f32(0), first + slot, step, seeds)
-                gap, step = moved if live else gap, i32(step + live)
-        ptx.bar_warp_sync()  # Every walk has ended in its place.
-        for turn in range(each):
-            at = own + 32 * turn + lane
+                gap = moved if live else gap
+                step = i32(step + live)
+        ptx.bar_warp_sync()  # Every finished walk is back in its slot.
+        for turn in range(walks_per_lane):
+            at = warp_start + 32 * turn + lane
             if at < end:
-                estimates[first + at] = edge_value(held[at], held[places + at])
-                steps[first + at] = ptx.as_word(held[2 * places + at])
+                estimates[first + at] = edge_value(state[at], state[block_walks + at])
+                steps[first + at] = ptx.as_word(state[2 * block_walks + at])
 
     return _kernel(schedule)
 
 
 @specialized
-def draw_only() -> Kernel:
-    """A probe: the random numbers of `cap` steps of every walk, and nothing else."""
+def random_only() -> Kernel:
+    """This probe draws the random numbers for `cap` steps of every walk, and does nothing else."""
 
     @device_function
     def schedule(
-        starts: Any, estimates: Any, steps: Any, walks: int, epsilon: float, cap: int, seeds: Any
+        starts: Pointer,
+        estimates: Pointer,
+        steps: Pointer,
+        walks: int,
+        epsilon: float,
+        cap: int,
+        seeds: Seeds,
     ) -> None:
-        walk, mixed, step = ptx.block() * THREADS + ptx.thread(), i32(0), i32(0)
+        walk = ptx.block() * THREADS + ptx.thread()
+        step = i32(0)
+        mixed = i32(0)
         if walk < walks:
             while step < cap:
                 mixed = i32(mixed ^ ptx.philox((walk, walk >> 32, step, 0), seeds))
@@ -191,11 +241,17 @@ def draw_only() -> Kernel:
 
 @specialized
 def no_walk(exact: bool) -> Kernel:
-    """Examples of faults: zeros, or the exact solution at the start."""
+    """This fault takes no step. It writes zeros, or the `exact` solution at the walk's start."""
 
     @device_function
     def schedule(
-        starts: Any, estimates: Any, steps: Any, walks: int, epsilon: float, cap: int, seeds: Any
+        starts: Pointer,
+        estimates: Pointer,
+        steps: Pointer,
+        walks: int,
+        epsilon: float,
+        cap: int,
+        seeds: Seeds,
     ) -> None:
         walk = ptx.block() * THREADS + ptx.thread()
         if walk < walks:
