@@ -11,7 +11,7 @@ from perfkit.harness.check.judge import judge
 ROW_PROBLEMS = ("rms_norm", "softmax", "row_sum", "row_max")
 FLAT_PROBLEMS = ("scale", "silu_gate", "gelu_gate")
 # This has the problem's name and the variant's name for each of these problems' kernels.
-RUNGS = [
+KERNEL_VARIANTS = [
     (name, variant.name)
     for name in (*FLAT_PROBLEMS, *ROW_PROBLEMS)
     for variant in pk.builtin(name)[1].values()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from decode_checks import EVERY_OP
 from gemv_checks import PROBLEMS
-from kernel_checks import FLAT_PROBLEMS, RUNGS
+from kernel_checks import FLAT_PROBLEMS, KERNEL_VARIANTS
 from toys import CARD, on_cpu, row
 
 import perfkit as pk
@@ -29,9 +29,9 @@ def compiled(kernels, arch):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize(("name", "rung"), RUNGS)
-def test_rung_compiles_into_registers(name, rung, arch):
-    variant = pk.builtin(name)[1][rung]
+@pytest.mark.parametrize(("name", "variant_name"), KERNEL_VARIANTS)
+def test_variant_compiles_into_registers(name, variant_name, arch):
+    variant = pk.builtin(name)[1][variant_name]
     kernels = variant.kernels(
         **{"n": 4096} if name in FLAT_PROBLEMS else {"rows": 64, "cols": 4096}
     )
@@ -42,7 +42,7 @@ def test_rung_compiles_into_registers(name, rung, arch):
         assert artifact.spill_bytes == artifact.stack_bytes == 0
         assert ".f64" not in artifact.ptx
         assert ("griddepcontrol.wait" in artifact.ptx) == variant.pdl
-        assert ".v4.f32" in artifact.ptx or not rung.startswith(("tuned", "wide"))
+        assert ".v4.f32" in artifact.ptx or not variant_name.startswith(("tuned", "wide"))
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -78,16 +78,20 @@ def test_gemv_compiles_into_registers(name, arch, monkeypatch):
     variants = pk.builtin(name)[1]
     chosen = [("default", 2560, 1), ("tuned", 2560, 1), ("tuned_pdl", 9216, 4)]
     if name == "gemv_q5_k":
-        chosen += [(rung, 2560, 2) for rung in variants if "tuned" not in rung]
-    for rung, k, m in chosen:
-        for artifact in compiled(variants[rung].kernels(n=4096, k=k, m=m), arch):
+        chosen += [
+            (variant_name, 2560, 2) for variant_name in variants if "tuned" not in variant_name
+        ]
+    for variant_name, k, m in chosen:
+        for artifact in compiled(variants[variant_name].kernels(n=4096, k=k, m=m), arch):
             assert arch != 90 or artifact.spill_bytes == artifact.stack_bytes == 0
-            assert ".f64" not in artifact.ptx and ("mma.sync" in artifact.ptx) == ("tuned" in rung)
+            assert ".f64" not in artifact.ptx and ("mma.sync" in artifact.ptx) == (
+                "tuned" in variant_name
+            )
             assert ("ld.global.v4" in artifact.ptx) == (
-                rung not in ("word", "read_floor", "tuned", "tuned_pdl")
+                variant_name not in ("word", "read_floor", "tuned", "tuned_pdl")
             )
             if (
-                rung == "tuned_pdl"
+                variant_name == "tuned_pdl"
             ):  # Only the weights are loaded as unchanging, and only they before the wait.
                 before = artifact.ptx.partition("griddepcontrol.wait")[0]
                 assert before.count("ld.global") == before.count("ld.global.nc") > 0
@@ -122,7 +126,7 @@ def test_disk_cache_serves_the_same_code_only_and_survives_damage(tmp_path, monk
     assert not fresh(True).cached
 
 
-def test_rungs_say_why_they_cannot_run():
+def test_variants_say_why_they_cannot_run():
     def card(arch):
         return Card(**{k: v for k, v in CARD.items() if k != "short_name"} | {"arch": arch})
 
@@ -193,11 +197,11 @@ def test_short_names(name, short):
 )
 def test_products_compile_into_registers(name, shape, marks, arch, monkeypatch):
     monkeypatch.setattr(driver, "arch", lambda: arch)
-    for rung, variant in pk.builtin(name)[1].items():
+    for variant_name, variant in pk.builtin(name)[1].items():
         kernels = variant.kernels(**shape) if variant.role == "kernel" else []
         for artifact in compiled(kernels, arch):
             assert arch != 90 or artifact.spill_bytes == artifact.stack_bytes == 0
-            assert marks.get(rung, "") in artifact.ptx and ".f64" not in artifact.ptx
+            assert marks.get(variant_name, "") in artifact.ptx and ".f64" not in artifact.ptx
             assert ("griddepcontrol.wait" in artifact.ptx) == variant.pdl
 
 

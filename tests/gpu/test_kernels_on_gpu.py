@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from kernel_checks import FLAT_PROBLEMS, ROW_PROBLEMS, RUNGS, answer, check, check_special
+from kernel_checks import FLAT_PROBLEMS, KERNEL_VARIANTS, ROW_PROBLEMS, answer, check, check_special
 from late_write import after_late_write, impatient
 from numba import cuda
 
@@ -35,14 +35,14 @@ def runnable(name, variant):
 def compiled_together():
     wanted = (
         pk.builtin(name)[1][variant].kernels(**s)
-        for name, variant in RUNGS
+        for name, variant in KERNEL_VARIANTS
         for s in shapes_of(name)
     )
     arch = driver.card().arch
     compile_kernels([k for kernels in wanted for k in kernels if not k.why_not(arch)], arch)
 
 
-@pytest.mark.parametrize(("name", "variant"), RUNGS)
+@pytest.mark.parametrize(("name", "variant"), KERNEL_VARIANTS)
 def test_edge_shapes(name, variant):
     runnable(name, variant)
     for shape in shapes_of(name):
@@ -52,7 +52,9 @@ def test_edge_shapes(name, variant):
     )
 
 
-@pytest.mark.parametrize(("name", "variant"), [pair for pair in RUNGS if "tuned" in pair[1]])
+@pytest.mark.parametrize(
+    ("name", "variant"), [pair for pair in KERNEL_VARIANTS if "tuned" in pair[1]]
+)
 def test_edge_shapes_of_long_jobs(name, variant):
     runnable(name, variant)
     flat = [{"n": n} for n in (2**20 + 5, 2**22 + 5)]
@@ -60,7 +62,9 @@ def test_edge_shapes_of_long_jobs(name, variant):
         check(name, variant, shape)
 
 
-@pytest.mark.parametrize(("name", "variant"), [pair for pair in RUNGS if pair[0] != "scale"])
+@pytest.mark.parametrize(
+    ("name", "variant"), [pair for pair in KERNEL_VARIANTS if pair[0] != "scale"]
+)
 def test_special_values_as_pytorch_gives_them(name, variant):
     torch = pytest.importorskip("torch")
     runnable(name, variant)
@@ -102,7 +106,9 @@ def test_a_lone_row_is_normed_in_place():
     np.testing.assert_allclose(array.copy_to_host(), rms_norm.reference(x, weight, 1e-6), 1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name, variant in RUNGS if variant == "tuned_pdl"])
+@pytest.mark.parametrize(
+    "name", [name for name, variant in KERNEL_VARIANTS if variant == "tuned_pdl"]
+)
 def test_pdl_variant_waits_for_the_launch_that_writes_its_input(name):
     runnable(name, "tuned_pdl")
     problem, variants = pk.builtin(name)
@@ -139,7 +145,7 @@ def repeated(pattern, times):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "variant"), RUNGS)
+@pytest.mark.parametrize(("name", "variant"), KERNEL_VARIANTS)
 def test_more_than_two_to_the_31_elements(name, variant):
     """The input repeats with an odd period, so an index that wraps breaks the output's period."""
     runnable(name, variant)

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
-from kernel_checks import FLAT_PROBLEMS, RUNGS, check, check_special
+from kernel_checks import FLAT_PROBLEMS, KERNEL_VARIANTS, check, check_special
 
 import perfkit as pk
 
-TUNED = [(name, variant) for name, variant in RUNGS if variant == "tuned"]
+TUNED = [(name, variant) for name, variant in KERNEL_VARIANTS if variant == "tuned"]
 TUNED_ROWS = [name for name, _ in TUNED if name not in FLAT_PROBLEMS]
 
 
-@pytest.mark.parametrize(("name", "variant"), RUNGS)
+@pytest.mark.parametrize(("name", "variant"), KERNEL_VARIANTS)
 def test_ragged(name, variant):
     check(name, variant, {"n": 1031} if name in FLAT_PROBLEMS else {"rows": 1, "cols": 1036})
 

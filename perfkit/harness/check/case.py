@@ -38,11 +38,14 @@ class Case:
         for name in problem.inplace:
             if name not in self.arrays:
                 raise unknown("in-place input", name, self.arrays)
-        self._reference = Reference(problem, self.keys, self.inputs, seed, self.text)
         self._prepared: dict[object, dict[str, Any]] = {}
 
     def another_draw(self) -> "Case":
         return Case(self.problem, self.shape, self.seed, self.draw + 1)
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        return Reference(self.problem, self.keys, self.inputs, self.seed, self.text)
 
     @property
     def expected(self) -> dict[str, np.ndarray]:
