@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 import sysconfig
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
@@ -60,6 +61,16 @@ def _installed_from_source(folder: Path) -> frozenset[str]:
             paths = listing.read_text("utf-8").splitlines()
             names |= {path.partition("/")[0].partition(".")[0] for path in paths}
     return frozenset(names)
+
+
+def public_module(module: str | None) -> str:
+    """What tells a library's function from another of its name, such as `scipy.sparse.linalg`.
+
+    Private modules are left out, and so are perfkit's, because code moves between them.
+    """
+    top, *rest = (module or "").split(".")
+    public = itertools.takewhile(lambda part: not part.startswith("_"), rest)
+    return top if top == "perfkit" else ".".join([top, *public])
 
 
 def module_files(dotted: str) -> Iterator[tuple[str, str]]:

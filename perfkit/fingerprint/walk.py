@@ -13,6 +13,7 @@ import os
 import re
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -84,10 +85,15 @@ def trace(
 
 
 class _Walk:
-    """Describes values as a list of words. Each method's `name` is what messages call the value."""
+    """Describes values as a list of words, whose digest is the fingerprint.
+
+    `value` is the way in. It writes plain data down, and hands anything else to the method for its
+    kind, which calls `value` on the parts. Each method's `name` is what messages call the value.
+    """
 
     def __init__(self, follow: Collection[str], skip: Collection[object], local: bool) -> None:
         self.follow = follow
+        self.skip = skip
         self.local = local
         self.words: list[str] = []
         self.opaque: list[str] = []
@@ -97,9 +103,12 @@ class _Walk:
         self.imported: dict[str, Path] = {}
         # Each value is kept alive, so that its id cannot pass to another object during the walk.
         self.seen: dict[int, tuple[int, object]] = {id(each): (-1, each) for each in skip}
-        self.private: list[tuple[str, object]] = []
-        self.written: set[str] = set()
-        self.rebound: set[str] = set()
+        # Values under names that start with "_" wait here, each with the file whose variable it is.
+        self.private: list[tuple[str, object, str | None]] = []
+        # These map a name to the files whose code changes a container of that name, or assigns to
+        # it as a global or nonlocal.
+        self.mutated_in: defaultdict[str, set[str]] = defaultdict(set)
+        self.rebound_in: defaultdict[str, set[str]] = defaultdict(set)
 
     def result(self) -> Trace:
         files, missing = self.files.resolve()
@@ -112,7 +121,10 @@ class _Walk:
         return Trace(SCHEME + digest(text), opaque, tuple(self.functions), paths)
 
     def enters(self, module: str | None, filename: str | None) -> bool:
-        """Whether code from there is followed. If not, a local digest notes the file's date."""
+        """Whether code from there is followed.
+
+        If it is not, a local digest gets the file's date instead, so that an upgrade changes it.
+        """
         if (module or "").partition(".")[0] in self.follow:
             return True
         if filename and not origins.is_library(filename):
@@ -166,16 +178,18 @@ class _Walk:
             content = hashlib.sha256(value.tobytes()).hexdigest()
             self.words.append(f"{value.dtype} {value.shape} {content}")
         elif type(value) is list:
-            self.value(tuple(value), name)
+            self.value(("list", *value), name)
         elif type(value) is dict:
-            self.value(tuple(value.items()), name)
+            self.value(("dict", *value.items()), name)
         elif type(value) in (set, frozenset):
-            items = [(trace(item).digest, item) for item in value]
-            self.value(tuple(item for _, item in sorted(items, key=lambda pair: pair[0])), name)
+            # A set's order differs between processes. Its items may refer back to it.
+            alone = functools.partial(trace, follow=self.follow, skip=[*self.skip, value])
+            self.value(("set", *sorted(value, key=lambda item: alone(item).digest)), name)
         elif isinstance(value, FunctionType):
             self.function(value, name)
         elif (contents := wrappers.contents(value)) is not None:
             self.value(contents, name)
+            # A variant's function may carry a `bind`, which makes the launch that is timed.
             self.named({"bind": getattr(value, "__dict__", {}).get("bind")})
         elif isinstance(value, enum.Enum):
             self.value((type(value), value.name, value.value), name)
@@ -211,10 +225,11 @@ class _Walk:
         cached = functools.cached_property
         self.named({k: v for k, v in attributes.items() if type(getattr(cls, k, 0)) is not cached})
 
-    def named(self, values: Mapping[str, object]) -> None:
+    def named(self, values: Mapping[str, object], filename: str | None = None) -> None:
+        """Walks attributes, or the variables of `filename`. A dotted name is an attribute."""
         for name, value in sorted(values.items()):
             if name.rpartition(".")[2].startswith("_"):
-                self.private.append((name, value))
+                self.private.append((name, value, None if "." in name else filename))
             else:
                 self.words.append(name)
                 self.value(value, name)
@@ -222,14 +237,18 @@ class _Walk:
     def private_values(self) -> None:
         """Walks the values under private names, except for caches: those that the code writes.
 
-        Code comes first, because only then is it known what the code writes.
+        Private functions come first, because only then is it known what the code writes. A variable
+        is a cache only if its own file writes it, while any file may write an attribute.
         """
         while self.private:
-            code = (at for at, (_, value) in enumerate(self.private) if callable(value))
-            name, value = self.private.pop(next(code, 0))
+            code = (at for at, (_, value, _) in enumerate(self.private) if callable(value))
+            name, value, filename = self.private.pop(next(code, 0))
             last = name.rpartition(".")[2]
-            filled = last in self.written and isinstance(value, dict | list | set)
-            if not filled and last not in self.rebound:
+            writers = self.rebound_in[last]
+            if isinstance(value, dict | list | set):
+                writers = writers | self.mutated_in[last]
+            is_cache = filename in writers if filename else bool(writers)
+            if not is_cache:
                 self.words.append(name)
                 self.value(value, name)
 
@@ -242,6 +261,7 @@ class _Walk:
     def class_(self, cls: type) -> None:
         self.words.append(cls.__name__)
         if not self.is_own(cls):
+            self.words.append(origins.public_module(cls.__module__))
             return
         self.value(cls.__bases__, cls.__name__)
         members: dict[str, object] = {}
@@ -270,7 +290,7 @@ class _Walk:
     def function(self, fn: FunctionType, name: str) -> None:
         code = fn.__code__
         if not self.enters(fn.__globals__.get("__name__"), code.co_filename):
-            self.words.append(code.co_name)
+            self.words += [code.co_name, origins.public_module(fn.__module__)]
             if "registry" in vars(fn):  # functools.singledispatch made it.
                 self.value(vars(fn)["registry"], name)
             elif "__wrapped__" in vars(fn) or fn.__closure__:
@@ -281,8 +301,10 @@ class _Walk:
         skips_prose = _skips_prose(code.co_filename)
         summary = syntax.summarize_function(code, source, skips_prose)
         self.code(summary, code.co_filename, fn.__globals__.get("__package__"), code.co_name)
-        self.written |= summary.writes
-        self.rebound |= summary.rebinds
+        for written in summary.writes:
+            self.mutated_in[written].add(code.co_filename)
+        for written in summary.rebinds:
+            self.rebound_in[written].add(code.co_filename)
         if self.local:
             lines = [[line for *_, line in each.co_lines()] for each in syntax.nested(code)]
             self.words.append(f"{code.co_filename} {lines}")
@@ -292,13 +314,14 @@ class _Walk:
         scope |= _closure(fn)
         chains = (chain for chain in sorted(summary.chains) if chain.partition(".")[0] in scope)
         reached = dict(self.resolve(chain, scope) for chain in chains)
-        if skips_prose:
+        if skips_prose:  # A constant that holds a message does not count either.
             reached = {k: v for k, v in reached.items() if not (type(v) is str and " " in v)}
+        # Numba compiles an `@overload` in place of its stub, though the stub never mentions it.
         for stub, implementation in syntax.overloads(source):
             if stub == code.co_name:
                 reached[implementation] = fn.__globals__.get(implementation)
         self.value((fn.__defaults__, fn.__kwdefaults__), name)
-        self.named(reached)
+        self.named(reached, code.co_filename)
         self.named({f".{k}": v for k, v in vars(fn).items() if not k.startswith("__")})
 
     def resolve(self, chain: str, scope: Mapping[str, object]) -> tuple[str, object]:
@@ -355,11 +378,15 @@ class _Walk:
             self.named(_reassigned(sys.modules.get(name), source))
 
     def wrapper(self, wrapper: Any, name: str, settings: list[object]) -> None:
-        """A library made `wrapper`, perhaps of a function of the user's, and with `settings`."""
+        """Walks a callable that a library made, as its decorators do, and the function inside it.
+
+        `settings` are what the wrapper holds besides, such as the decorator's arguments.
+        """
         inner = inspect.unwrap(wrapper)
         if isinstance(inner, FunctionType) and inner is not wrapper:
             filename = inner.__code__.co_filename
             if not self.enters(inner.__globals__.get("__name__"), filename):
+                self.words += [inner.__name__, origins.public_module(inner.__module__)]
                 return
             self.value(inner, name)
             summary = syntax.summarize_function(inner.__code__, syntax.source_of(filename), False)
@@ -417,7 +444,11 @@ def _is_generated(method: FunctionType, cls: type) -> bool:
 
 
 def _skips_prose(filename: str) -> bool:
-    """In perfkit, only the PTX under lang/ is text with spaces that is not a message."""
+    """Whether strings with spaces are left out of the digest, as messages.
+
+    That holds for perfkit's own code, apart from lang/, where such a string may be PTX. In a user's
+    code it may be CUDA C++, so it counts.
+    """
     return origins.in_perfkit(filename) and PACKAGE / "lang" not in Path(filename).resolve().parents
 
 

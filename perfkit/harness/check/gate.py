@@ -1,4 +1,8 @@
-"""The gate that every variant passes, at every shape, before it may be timed."""
+"""The gate that every variant passes, at every shape, before it may be timed.
+
+A launch's *result* is whatever the call returned, which may be None. Its *outputs* are the arrays
+to be judged, read from that result or from the buffers that it was given.
+"""
 
 import threading
 from collections.abc import Mapping
@@ -46,13 +50,15 @@ class Gate:
     """Checks variants at one case. docs/method.md lists the steps, and what each one catches.
 
     Two draws of the inputs go through the same buffers, which exposes a remembered answer. `timed`
-    is the draw that is timed afterwards.
+    is the draw that is timed afterwards, and `other` serves only here. A probe, which does just a
+    part of the work, takes the same steps, but its values are not judged.
     """
 
     def __init__(self, timed: DeviceInputs, other: DeviceInputs) -> None:
         self.device = timed.device
         self._timed = timed
         self._other = other
+        # The gate needs one copy of each array. Only `cold` timing rotates over several.
         self._buffers = Buffers(self.device, copies=1)
         # This is the name of the first right variant, with its outputs.
         self._first: tuple[str, Outputs] | None = None
@@ -79,12 +85,14 @@ class Gate:
         scratch = [each.binding.loads(buffers, 1, "scratch") for each in (other, timed)]
         self.device.copy(scratch[0] + scratch[1])
 
+        # 1. The first draw must be right.
         _, other_result = self._launch(other.binding)
         other_outputs = other.read(buffers, 0, other_result)
         other_metrics = other.judge(other_outputs)
         other.accept(buffers, other_result)
         repeated_us = self._warm_launch_us(other.binding)
 
+        # 2. So must the second, at the same addresses.
         host_us, result = self._launch(timed.binding)
         outputs = timed.read(buffers, 0, result)
         metrics = _judge_new_draw(timed, outputs, other_outputs, other_metrics)
@@ -92,8 +100,9 @@ class Gate:
             self._compare_bits(timed, outputs, metrics)
         timed.accept(buffers, result)
 
-        # A result at the same address both times lies in memory that the variant keeps. Any other
-        # returns to a pool, where the next variant could find the answer, so it is poisoned.
+        # 3. A result at the same address both times lies in memory that the variant keeps. Any
+        # other returns to a pool, where the next variant could find the answer, so it is
+        # overwritten with sentinels ("poisoned").
         earlier = other.results(other_result)
         later = timed.results(result)
         timed.kept = {name for name in later if later[name].address == earlier[name].address}
@@ -102,10 +111,13 @@ class Gate:
         self.device.copy(fills)
         self.device.synchronize()
 
+        # 4. It must neither rely on an earlier answer, nor look one up. Draws with different scalar
+        # arguments may honestly differ in their work, so their times are not compared.
         self._launch_over_old_answer(other)
         if _far_slower(host_us, repeated_us) and timed.binding.scalars == other.binding.scalars:
             self._rule_out_lookup(timed.binding)
 
+        # 5. The best clock is one by which it is still right.
         checked = CheckedVariant(timed, metrics, host_us)
         if self.device.clocks:
             choice = choose_clock(self.device.clocks, timed, other.binding, buffers, host_us)
@@ -147,7 +159,7 @@ class Gate:
         for _ in range(LOOKUP_DRAWS):
             case = case.another_draw()
             binding = Binding(DeviceInputs(self.device, case), seen.variant)
-            self._warm_launch_us(seen)
+            self._warm_launch_us(seen)  # This warms the host's caches again after the new draw.
             new_us = self._launch(binding)[0]
             repeated_us = self._launch(binding)[0]
             if not _far_slower(new_us, repeated_us):

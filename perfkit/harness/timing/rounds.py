@@ -1,7 +1,8 @@
 """Times the variants that passed the gate, in rounds.
 
 A round takes one sample of each variant, in shuffled order. The rounds are grouped into blocks, and
-each block has new buffers and new graphs.
+each block has new buffers and new graphs. A series is all the samples of one variant, in one mode
+and by one clock. docs/method.md explains the modes and the clocks.
 """
 
 import math
@@ -63,6 +64,7 @@ class Rounds:
     def _plan(self, variants: Sequence[CheckedVariant], cold_copies: int) -> Iterator[Series]:
         modes = list(self._options.modes)
         clocks = {variant.clock for variant in variants}
+        # A variant that no GPU clock can time still needs a mode that it shares with the others.
         if "host" in clocks and not set(modes) & set(HOST_MODES):
             modes.append("batched")
         for mode in modes:
@@ -73,6 +75,7 @@ class Rounds:
                 if variant.clock == "host":
                     self._log.emit({**self._log.skip(WAITS), "variant": variant.name, "mode": mode})
                     continue
+                # A power of two gives variants of similar speed the same number of launches.
                 fitting = 2 ** int(math.log2(max(SAMPLE_US / variant.device_us, 1)))
                 # A ratio never mixes clocks. So if one variant needs `held`, all get it as well.
                 for clock in sorted({variant.clock} | (clocks & {"held"})):
@@ -87,8 +90,9 @@ class Rounds:
         for block, rounds in enumerate(blocks):
             if not self._series:
                 break
-            # The last block's buffers live until these are allocated, so addresses really change.
             copies = max(series.copies for series in self._series)
+            # `buffers` holds the last block's memory until the new is loaded. If it were freed
+            # first, the allocator would hand back the same addresses.
             renewed = Buffers(self._device, copies, self._shuffler)
             self._load(renewed)
             buffers = renewed
@@ -169,6 +173,7 @@ class Rounds:
             self._load(buffers)
 
     def _worst(self, conditions: list[Conditions]) -> ConditionsRecord:
+        """The most other processes on the card, its lowest clock, and every cause of throttling."""
         others = [count for each in conditions if (count := each.get("others")) is not None]
         clocks = [mhz for each in conditions if (mhz := each.get("sm_mhz")) is not None]
         return {

@@ -1,8 +1,11 @@
 """The tuned kernel: a producer warp fills a pipeline by TMA, and consumers multiply with wgmma.
 
-Blocks are persistent: each computes several output tiles. A consumer is one warpgroup for each 64
-rows of a tile. Two consumers take the block's tiles in turn (the ping-pong schedule), so that one
-uses the tensor cores while the other runs its epilogue.
+It computes out = A @ B.T in int8, scaled to float32, where A is m x k and B is n x k.
+
+Blocks are persistent: each computes several output tiles. A consumer is the set of warps that
+computes one tile: one warpgroup (four warps) for a tile of 64 rows, and two for 128. Two consumers
+take the block's tiles in turn (the ping-pong schedule), so that one uses the tensor cores while the
+other runs its epilogue.
 
 Shared memory holds the pipeline's stages, then an output buffer for each consumer warp, and then
 these mbarriers, of 8 bytes each:
@@ -91,17 +94,18 @@ def producer(tile: TileConfig) -> DeviceFunction:
         tile_index = ptx.block()
         while tile_index < tiles:
             top, left = tile_origin(tile_index, tiles_m, rows, cols)
-            col = i32(0)
-            while col < i32(k):
+            k_start = i32(0)
+            while k_start < i32(k):
                 buffer = pipeline + stage * stage_bytes
                 barrier = full + 8 * stage
                 ptx.mbarrier_wait(barrier + 8 * stages, parity)  # This is empty[stage].
                 if ptx.elect_sync():
                     ptx.mbarrier_arrive_expect_tx(barrier, stage_bytes)
-                    ptx.tma_load_2d(buffer, a, top, col, barrier)
-                    ptx.tma_load_2d(buffer + rows * TILE_K, b, left, col, barrier)
+                    ptx.tma_load_2d(buffer, a, top, k_start, barrier)
+                    # The output's columns are rows of B.
+                    ptx.tma_load_2d(buffer + rows * TILE_K, b, left, k_start, barrier)
                 stage, parity = advance(stage, parity, stages)
-                col = i32(col + TILE_K)
+                k_start = i32(k_start + TILE_K)
             tile_index += cuda.gridDim.x
 
     return produce
@@ -111,9 +115,9 @@ def producer(tile: TileConfig) -> DeviceFunction:
 def main_loop(tile: TileConfig) -> DeviceFunction:
     """A warpgroup multiplies its 64 rows of one output tile, in `steps` steps of one stage each.
 
-    `first_step` counts the steps of the block's earlier tiles. The tensor cores idle whenever the
-    loop's own instructions take longer than a stage's wgmmas, so its variables are all 32-bit and
-    warp-uniform.
+    `steps` is at least 1, since an empty matrix has no tensor map. `first_step` counts the steps of
+    the block's earlier tiles. The tensor cores idle whenever the loop's own instructions take
+    longer than a stage's wgmmas, so its variables are all 32-bit and warp-uniform.
     """
     stages = tile.stages
     stage_stride = tile.stage_bytes // 16  # A descriptor counts addresses in units of 16 bytes.
@@ -139,6 +143,7 @@ def main_loop(tile: TileConfig) -> DeviceFunction:
         while True:
             ptx.mbarrier_wait(full + 8 * stage, parity)
             ptx.wgmma_fence()
+            # Each wgmma takes 32 elements of k, and adds to all accumulators from index 0.
             for at in range(0, TILE_K // 16, ptx.WGMMA_K_BYTES // 16):
                 wgmma(accumulators, 0, a + stage * stage_stride + at, b + stage * stage_stride + at)
             ptx.wgmma_commit_and_wait_previous()
@@ -164,6 +169,7 @@ def epilogue(cols: int, tma_store: bool, by_column: bool, part: int = 0) -> Devi
 
     It then does the next `part` of its columns by recursion, because the compiler would not unroll
     a loop of this size. Without `tma_store`, the warp copies the buffer to global memory itself.
+    With `by_column`, each column has a scale of its own besides the common one.
     """
     has_next = (part + 1) * OUT_COLS < cols
     store_next: Any = epilogue(cols, tma_store, by_column, part + 1) if has_next else None
@@ -199,7 +205,8 @@ def epilogue(cols: int, tma_store: bool, by_column: bool, part: int = 0) -> Devi
         ptx.bar_warp_sync()
         if tma_store and ptx.elect_sync():
             ptx.tma_store_2d(buffer, out_map, top, left)
-        for row in range(0 if tma_store else min(OUT_ROWS, m - top)):
+        rows_to_copy = 0 if tma_store else min(OUT_ROWS, m - top)
+        for row in range(rows_to_copy):
             if left + lane < n:
                 value = ptx.ld_shared_f32(buffer + 128 * row + ((4 * lane) ^ ((row & 7) << 4)))
                 out[(top + row) * pitch + left + lane] = value
@@ -262,7 +269,7 @@ def wgmma_gemm(tile: TileConfig, tma_store: bool, by_column: bool, pdl: bool) ->
             ptx.prefetch_tensormap(out_map)
         consumer = i64(warp) // warps_per_tile
         warp_in_tile = i64(warp) % warps_per_tile
-        steps = (k + TILE_K - 1) >> 7
+        steps = (k + TILE_K - 1) >> 7  # This divides by TILE_K, which is 2**7.
         barriers = full, turns + 8 * ((consumer + 1) % consumers)
         nth_tile = consumer  # This counts the block's own tiles.
         while ptx.block() + nth_tile * cuda.gridDim.x < tiles:
@@ -270,6 +277,8 @@ def wgmma_gemm(tile: TileConfig, tma_store: bool, by_column: bool, pdl: bool) ->
             for i in range(accumulator_count):
                 accumulators[i] = 0
             if consumers > 1 and nth_tile > 0:
+                # The turn barrier completes once before each of this consumer's tiles, apart from
+                # the block's first. The parity is that of the number of earlier completions.
                 ptx.mbarrier_wait(turns + 8 * consumer, (nth_tile - 1) // consumers & 1)
             multiply(accumulators, pipeline, barriers, warp_in_tile >> 2, nth_tile * steps, steps)
             output = out, column_scales, scale, m, n, pitch

@@ -1,8 +1,11 @@
-"""Split-K for the tuned GEMVs: a group of warps computes an output tile of 16 rows.
+"""Split-K for the tuned GEMVs, which multiply a matrix of weights by a few activation vectors.
 
-Those rows' weights are cut along k into weight tiles. The group's warps take the weight tiles round
-robin, and the epilogue adds up their accumulators. A split-K group is one block. It is a cluster of
-blocks where whole output tiles would give some SMs far more work than others.
+An *output tile* is 16 rows of the result. Its weights are cut along k, the summed dimension, into
+*weight tiles*. A *split-K group* of warps computes one output tile: the warps take its weight tiles
+round robin, and the epilogue adds up their accumulators.
+
+A group is usually one block. If there are so few output tiles that some SMs would get far more work
+than others, it is a cluster of blocks instead. The thresholds below were tuned on an H200.
 """
 
 import functools
@@ -36,7 +39,8 @@ CLUSTER_PACKING = 0.92
 MAX_BLOCKS_PER_SM = 8
 # Blocks shrink to fit the grid into one wave, as long as each may still have this many warps.
 MIN_WARPS_FOR_ONE_WAVE = 4
-# A grid of several waves is sized for this many blocks per SM, by whether its warps loop over k.
+# A grid of several waves is sized for this many blocks per SM, so that one block's epilogue
+# overlaps another's loads. Warps either loop over several weight tiles, or take a single one.
 BLOCKS_PER_SM_LOOPING = 4
 BLOCKS_PER_SM_SINGLE_TILE = 2
 
@@ -104,7 +108,7 @@ def choose_group(
 
     Otherwise uses few enough warps for the whole grid to be resident in one wave, if it can,
     because a small second wave costs as much as a full one. An SM's registers hold `warps_per_sm`
-    warps that loop over k, or `single_tile_warps_per_sm` warps that take one tile each.
+    warps that loop over k, or `single_tile_warps_per_sm` warps that take one weight tile each.
     """
     tiles_per_block = ceil_div(k_tiles, cluster)
     one_wave_blocks_per_sm = ceil_div(ceil_div(rows, TILE_ROWS) * cluster, driver.processors())
@@ -129,7 +133,7 @@ def choose_group(
 class GroupFunctions(NamedTuple):
     """A split-K group's device functions. All of its threads must call each, in this order.
 
-    locate(): returns the output tile, and this warp's first tile along k, which may not exist.
+    locate(): returns the output tile, and this warp's first weight tile, which may not exist.
     init_cluster(): sets up the mbarrier through which a cluster's blocks send their results.
     epilogue(accumulators, out, rows, pitch): reduces over the group, and stores the output tile.
         Lane 4g + t has its parts of rows g and g + 8 of column c in accumulators 2c and 2c + 1.
@@ -148,6 +152,7 @@ def group_functions(group: SplitKGroup, columns: int) -> GroupFunctions:
     """
     warps = group.warps
     cluster = group.cluster
+    is_clustered = cluster > 1
     last_rank = cluster - 1
     outputs = TILE_ROWS * columns
     outputs_per_thread = ceil_div(outputs, 32 * warps)
@@ -161,7 +166,9 @@ def group_functions(group: SplitKGroup, columns: int) -> GroupFunctions:
 
     @device_function
     def mbarrier_address() -> int:
-        return ptx.cvta_shared(cuda.shared.array(0, u8, alignment=16), 0) if last_rank else i32(0)
+        if is_clustered:
+            return ptx.cvta_shared(cuda.shared.array(0, u8, alignment=16), 0)
+        return i32(0)
 
     @device_function
     def locate() -> tuple[int, int]:
@@ -170,7 +177,7 @@ def group_functions(group: SplitKGroup, columns: int) -> GroupFunctions:
 
     @device_function
     def init_cluster() -> None:
-        if last_rank:
+        if is_clustered:
             if ptx.thread() == 0 and tile_and_rank()[1] == last_rank:
                 ptx.mbarrier_init(mbarrier_address(), 1)
                 ptx.mbarrier_arrive_expect_tx(mbarrier_address(), 4 * outputs * last_rank)
@@ -184,9 +191,10 @@ def group_functions(group: SplitKGroup, columns: int) -> GroupFunctions:
         lane = ptx.thread() & 31
         warp = ptx.thread() >> 5
         for i in range(2 * columns):
+            # Accumulator i belongs to column i // 2, and to row g + 8 * (i % 2), for g = lane // 4.
             at = warp * outputs + 8 * i + (lane >> 2)
             ptx.st_shared_f32_if(partials, at, quad_sum(accumulators[i]), lane & 3 == 0)
-        if last_rank:
+        if is_clustered:
             ptx.barrier_cluster_wait()  # The mbarrier is initialised before any block sends to it.
         cuda.syncthreads()  # Every warp's partial sums are stored before any is read.
         for step in range(outputs_per_thread):
@@ -199,7 +207,7 @@ def group_functions(group: SplitKGroup, columns: int) -> GroupFunctions:
                     total += partials[other * outputs + at]
                 if rank < last_rank:
                     ptx.st_async_f32(last_rank, slot + 4 * outputs * rank, total, mbarrier)
-                elif last_rank:
+                elif is_clustered:
                     ptx.mbarrier_wait_cluster(mbarrier, 0)
                     for other in range(last_rank):
                         total += ptx.ld_shared_f32(slot + 4 * outputs * other)
