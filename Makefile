@@ -5,7 +5,7 @@ PYTHON := .venv/bin/python
 SETUP := .venv/installed
 endif
 
-.PHONY: report stale lab test test-full lint peers
+.PHONY: report stale lab test test-full lint torch peers
 
 report: $(SETUP)
 	$(PYTHON) -m perfkit report $(ARGS)
@@ -25,6 +25,10 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+
+# Without PyTorch, `make test` skips the tests of pk.bench. This is the version that CI tests.
+torch: $(SETUP)
+	$(PYTHON) -m pip install -q torch==2.13.0
 
 # PyTorch, Triton, CuPy and nvbench: several gigabytes, so they are installed only on request.
 peers: $(SETUP)

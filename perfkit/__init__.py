@@ -23,6 +23,8 @@ if not hasattr(np, "row_stack"):
 
 if TYPE_CHECKING:
     from perfkit.catalog import builtin
+    from perfkit.frontends.benchmark import bench
+    from perfkit.frontends.cuda_variant import cuda_kernel
     from perfkit.frontends.torch_compile import torch_compile
     from perfkit.harness.compare import compare, launch_once
     from perfkit.project.study import Study
@@ -39,6 +41,8 @@ else:
         "project.study": ("Study",),
         "spec.tolerance": ("Tolerance",),
         "spec.variant": ("Scratch", "Variant", "grid"),
+        "frontends.benchmark": ("bench",),
+        "frontends.cuda_variant": ("cuda_kernel",),
         "frontends.torch_compile": ("torch_compile",),
         "report.run": ("Run", "load"),
     }
@@ -67,8 +71,10 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "Variant",
+    "bench",
     "builtin",
     "compare",
+    "cuda_kernel",
     "grid",
     "launch_once",
     "load",

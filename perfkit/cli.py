@@ -45,6 +45,14 @@ def parser() -> argparse.ArgumentParser:
     source("--recorded", action="store_true", help="render the recordings even with a GPU")
     source("--stale", action="store_true", help="only notebooks whose recording is stale")
 
+    add = command("bench", "check and time solutions of a KernelBench task").add_argument
+    add("task", type=Path, metavar="TASK.py", help="has Model, get_init_inputs and get_inputs")
+    add("solutions", type=Path, nargs="*", metavar="SOLUTION.py", help="has ModelNew")
+    add("--device", choices=("gpu", "cpu"), default="gpu")
+    add("--eval", action="store_true", help="put the modules into eval mode")
+    add("--tolerance", type=float, metavar="X", help="allow this relative error instead")
+    add("--save", type=Path, metavar="RUN", help="also write a run file")
+
     add = command("show", "print a run file").add_argument
     add("run", type=Path, metavar="RUN", help="a run file")
     add("--format", choices=FORMATS, default="table")
@@ -63,9 +71,10 @@ def parser() -> argparse.ArgumentParser:
         help="exit 1 on one, or on a newly failing gate",
     )
 
-    command("new", "write NAME.ipynb, a working notebook to start from").add_argument(
-        "name", metavar="NAME"
-    )
+    add = command("new", "write NAME.ipynb, a working notebook to start from").add_argument
+    add("name", metavar="NAME")
+    add("--template", choices=("numba", "pytorch"), default="numba")
+
     command("doctor", "say what is installed, what the card is, and which recordings are stale")
     return top
 
@@ -104,7 +113,12 @@ def _run(given: argparse.Namespace) -> int:
     if given.command == "new":
         from perfkit.project.notebooks import create
 
-        return create(given.name)
+        return create(given.name, given.template)
+    if given.command == "bench":
+        from perfkit.frontends.task_files import bench_task
+
+        settings = {"eval_mode": given.eval, "tolerance": given.tolerance, "save": given.save}
+        return bench_task(given.task, given.solutions, given.device, **settings)
     if given.command == "report":
         from perfkit.project import parameters
         from perfkit.project.report import Request, report

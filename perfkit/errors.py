@@ -58,6 +58,12 @@ def describe(error: BaseException, limit: int = 400) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's error is no MemoryError, and on the CPU it has no class of its own."""
+    named = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+    return named or isinstance(error, MemoryError)
+
+
 def why_not_importable(module: str) -> str | None:
     """Why an optional library cannot be imported, or None if it can."""
     title = {"cupy": "CuPy", "torch": "PyTorch"}.get(module, module)

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -35,6 +36,13 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.xdist_group(item.path.stem))
             if reason := driver.why_no_gpu():
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_terminal_summary(terminalreporter):
+    if importlib.util.find_spec("torch") is None:
+        terminalreporter.line(
+            "PyTorch is not installed, so its tests were skipped: see `make torch`."
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)

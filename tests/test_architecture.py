@@ -74,7 +74,9 @@ def test_every_folder_and_class_has_a_docstring():
 
 
 def test_everything_imports_plans_and_replays_without_the_cuda_packages():
-    modules = sorted(PATHS.keys() - {"perfkit.peers.triton_gemm"})
+    # A few modules import PyTorch or Triton at the top, and are loaded only for code that uses it.
+    optional = re.compile(r"^import (torch|triton)$", re.M)
+    modules = [name for name, path in PATHS.items() if not optional.search(path.read_text())]
     story = f"""
 import importlib, os
 import perfkit as pk

@@ -1,5 +1,6 @@
 """The README's and the docs' examples run, and what they say of the code is so."""
 
+import importlib.util
 import inspect
 import os
 import re
@@ -22,14 +23,21 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/your-kernel.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/your-kernel.md", "docs/pytorch.md", "docs/cuda-cpp.md"]
+)
 def test_the_comparisons_run(page):
     """On the GPU, where there is one."""
     scope, seen = {}, set()
     for block in blocks(page, "python"):
+        if "import torch" in block and not importlib.util.find_spec("torch"):
+            if page == "README.md":
+                continue
+            pytest.skip("PyTorch is not installed")
         exec(block, scope)
         seen |= set(scope["run"].frame["status"])
-    assert seen - {"skipped"} == (set() if page == "README.md" and driver.why_no_gpu() else {"ok"})
+    needs_gpu = page in ("README.md", "docs/cuda-cpp.md")
+    assert seen - {"skipped"} == (set() if needs_gpu and driver.why_no_gpu() else {"ok"})
 
 
 @pytest.mark.gpu

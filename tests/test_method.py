@@ -12,7 +12,7 @@ from perfkit.harness.method import METHOD_VERSION
 ACCEPTED = "441f28ce2473cd99"
 # Whole folders are listed, so that a new or renamed module in them cannot be missed.
 MEASURING = ["dtypes.py", "spec/tolerance.py", "spec/options.py", "driver", "device", "harness"]
-MEASURING += ["lang/*.py"]
+MEASURING += ["lang/*.py", "arrays.py", "frontends/modules.py", "frontends/positional.py"]
 
 
 def method_hash(package):

@@ -1,5 +1,6 @@
 """`perfkit report` and `perfkit doctor`, on a small project of their own and on the real one."""
 
+import html
 import os
 import re
 import shutil
@@ -304,7 +305,9 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
         assert re.search('alt="[^"]*peedup[^"]*interval', text)
         assert text.count("<img") == len(re.findall(r'<img[^>]* alt="[^"]{20}', text))
         links = re.findall(r'<li><a href="#([^"]*)', text)
-        assert len(links) > 3 and links == re.findall(r'<h2 id="([^"]*)', text)
+        assert len(links) > 3 and [*map(html.unescape, links)] == re.findall(
+            r'<h2 id="([^"]*)', text
+        )
         if name == "quant_gemv":  # The notebook reshapes its frame, where `metrics` goes by rows.
             found = metrics(page.parent.name)
             assert f"{found['over llama.cpp, 29 cases']} as fast" in text

@@ -41,6 +41,8 @@ def device(card):
     )
     yield "DRAM read; copy; L2, in GB/s", each("{:,.0f}", *roofs[["dram_read", "dram_copy", "l2"]])
     yield "FP32; bfloat16; int8, in TOP/s", each("{:,.0f}", *roofs[["fp32", "bf16", "int8"]] / 1e3)
+    if "fp8" in roofs:
+        yield "FP64; TF32; fp8, in TFLOP/s", each("{:,.0f}", *roofs[["fp64", "tf32", "fp8"]] / 1e3)
     yield "an empty launch in a graph", f"{roofs['launch_graph']:.2f} µs"
     yield "a launch through Numba's dispatcher; prebound", each("{:.1f} µs", *small)
     yield "their ratio", f"{small['dispatcher'] / small['prebound']:.1f}×"
@@ -118,6 +120,14 @@ def harness_check(card):
         count(rows.query("variant == '5% slower'")["verdict"] == "regressed"),
     )
     yield "two compiled variants judged at a small shape", f"{seen['seconds to judge']:.2f} s"
+    large = seen["seconds for large work"]
+    yield "a bfloat16 product of 8192³, judged and timed", f"{large['product']:.1f} s"
+    yield "three kinds of causal attention, 4 × 32 × 4,096 × 128", f"{large['attention']:.1f} s"
+    rounded = rows.query("problem in ['attention', 'product']")
+    worst_honest = rounded.query("not faulty")["error_ratio"].max()
+    best_wrong = rounded.query("faulty")["error_ratio"].min()
+    label = "error over tolerance in bfloat16: the worst honest kernel; the subtlest wrong one"
+    yield label, each("{:.2f}", worst_honest, best_wrong)
 
 
 def quant_gemv(card):

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from perfkit import arrays
 from perfkit.device.base import Device, Jobs, Roof
 from perfkit.driver import Card, Memory, View, Work, host_bytes
-from perfkit.dtypes import BFLOAT16
 from perfkit.errors import why_not_importable
 from perfkit.spec import Library
 
@@ -95,13 +95,7 @@ class Cpu(Device):
         store = view.owner.owner
         offset = view.address - store.ctypes.data
         array: np.ndarray = np.ndarray(view.shape, view.dtype, store, offset, view.strides)
-        if library != "torch":
-            return array
-        import torch
-
-        if view.dtype == BFLOAT16:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array)
+        return arrays.to_tensor(array) if library == "torch" else array
 
     def streams(self, count: int, library: Library) -> list[object]:
         return [None] * count
@@ -117,6 +111,7 @@ class Cpu(Device):
         # This repeats one row, so that a single call reads from the core's own cache for long.
         near = np.broadcast_to(np.ones(MIB // 32, np.int32), (512, MIB // 32))
         matrix = np.ones((1024, 1024), np.float32)
+        wide = matrix.astype(np.float64)
         with ThreadPoolExecutor(cores) as pool:
 
             def on_all(task: Callable[[np.ndarray], object]) -> Work:
@@ -127,6 +122,7 @@ class Cpu(Device):
                 "dram_copy": (parts.nbytes, on_all(lambda part: np.copyto(part[0], part[1]))),
                 "l2": (cores * near.nbytes, on_all(lambda _: near.max(axis=1))),
                 "fp32": (2 * len(matrix) ** 3, lambda: matrix @ matrix),
+                "fp64": (2 * len(wide) ** 3, lambda: wide @ wide),
                 "launch_solo": (0, lambda: None),
             }
             return [

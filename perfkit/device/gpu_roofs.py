@@ -45,9 +45,8 @@ def measure(device: Device, clocks: GpuClocks, stream: int) -> list[Roof]:
         "l2": [*streaming(False, cached), *streaming(True, cached)],
         "fp32": [(2 * fmas, utility_kernels.multiply_add().over(wave, memory, 0.999, FMA_STEPS))],
     }
-    for unit in tensor_roof.UNITS:
-        if loops := tensor_roof.launches(card, memory, unit):
-            candidates[unit] = loops
+    for unit, operations, launch in tensor_roof.launches(card, memory):
+        candidates.setdefault(unit, []).append((operations, launch))
     roofs = []
     for name, launches in candidates.items():
         tried = [Roof(name, n, _in_graph(clocks, each.bind(stream), 2)) for n, each in launches]

@@ -8,8 +8,10 @@ from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
-from perfkit.driver import View
-from perfkit.dtypes import BFLOAT16
+import numpy as np
+
+from perfkit.arrays import torch_dtype
+from perfkit.driver import CaptureError, View
 from perfkit.errors import why_not_importable
 from perfkit.lang import cuda, numba_internals
 from perfkit.spec import Library
@@ -91,8 +93,8 @@ class Torch(Numba):
     def wrap(self, view: View) -> object:
         import torch
 
-        # The interface has no name for bfloat16, so that travels as integers of its size.
-        typestr = "<i2" if view.dtype == BFLOAT16 else view.dtype.str
+        # The interface has no name for bfloat16 or fp8, so all types travel as integers.
+        typestr = np.dtype(f"i{view.dtype.itemsize}").str
         interface: dict[str, object] = {
             "shape": view.shape,
             "strides": view.strides,
@@ -100,8 +102,7 @@ class Torch(Numba):
         }
         interface |= {"data": (view.address, False), "version": 2}
         holder = SimpleNamespace(__cuda_array_interface__=interface, view=view)
-        tensor = torch.as_tensor(holder, device="cuda")
-        return tensor.view(torch.bfloat16) if view.dtype == BFLOAT16 else tensor
+        return torch.as_tensor(holder, device="cuda").view(torch_dtype(view.dtype))
 
     def stream(self, handle: int) -> object:
         return sys.modules["torch"].cuda.ExternalStream(handle)
@@ -113,8 +114,11 @@ class Torch(Numba):
     def private_pool(self) -> Iterator[object]:
         import torch
 
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
+            raise CaptureError(f"PyTorch's {backend} allocator has no private pools")
         pool = torch.cuda.MemPool()
-        with torch.cuda.use_mem_pool(pool):
+        # Only this thread's allocations go to the pool, so backward passes must run on it too.
+        with torch.cuda.use_mem_pool(pool), torch.autograd.set_multithreading_enabled(False):
             yield pool
 
     def release(self) -> None:

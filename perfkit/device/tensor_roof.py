@@ -1,6 +1,10 @@
 """Loops of matrix instructions that touch no global memory: the tensor cores' roofs."""
 
 import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from perfkit.driver import Card, Memory
 from perfkit.lang import (
@@ -23,15 +27,45 @@ STEPS = 512
 CHAINS = 8
 COLS = 256
 OPERAND_BYTES = (ptx.WGMMA_M + COLS) * 128
-# Each unit has the count of its elements in 32 bytes, and the type of its accumulators.
-UNITS = {"int8": (32, i32), "bf16": (16, f32)}
+
+
+class Form(NamedTuple):
+    """How one type of operands is multiplied.
+
+    roof: the name of the roof that it measures.
+    mma, min_arch: a warp's instruction, and the first architecture that has it.
+    k: the terms that one instruction adds to each accumulator.
+    kept, fixed: the bits of a word of operands that vary, and those that are set. Each float keeps
+        its sign and its fraction, and has a magnitude near 1.
+    steps: consumer cards do float64 so slowly that its loop must be short.
+    """
+
+    roof: str
+    mma: DeviceFunction
+    min_arch: int
+    k: int
+    accumulator: Any
+    kept: int = -1
+    fixed: int = 0
+    steps: int = STEPS
+
+
+UNITS = {
+    "int8": Form("int8", ptx.mma_s8, 80, 32, i32),
+    "bf16": Form("bf16", ptx.mma_bf16, 80, 16, f32, ~0x7F007F00, 0x3F003F00),
+    "tf32": Form("tf32", ptx.mma_tf32, 80, 8, f32, ~0x7F000000, 0x3F000000),
+    "fp8": Form("fp8", ptx.mma_e4m3, 89, 32, f32, ~0x70707070, 0x30303030),
+    "fp64": Form("fp64", ptx.mma_f64, 90, 8, np.float64, steps=64),
+    "fp64_sm80": Form("fp64", ptx.mma_f64_in_parts, 80, 8, np.float64, steps=64),
+}
+WARPGROUP_UNITS = ("int8", "bf16", "tf32", "fp8")
 
 
 @functools.cache
 def operands(unit: str) -> DeviceFunction:
     """Makes varied operands. Zeros toggle no wires, so a card could run faster on them."""
-    # Each bfloat16 keeps its sign and fraction, and lies from 0.5 to 2 in magnitude.
-    kept, fixed = (-1, 0) if unit == "int8" else (~0x7F007F00, 0x3F003F00)
+    kept = UNITS[unit].kept
+    fixed = UNITS[unit].fixed
 
     @device_function
     def varied(seed: int) -> int:
@@ -46,8 +80,8 @@ def warp_loop(unit: str) -> Kernel:
     """Each warp does 4 x CHAINS `mma` a step, on operands in its registers."""
     count = 4 * CHAINS
     varied = operands(unit)
-    dtype = UNITS[unit][1]
-    mma_into = ptx.mma_s8_into if unit == "int8" else ptx.mma_bf16_into
+    dtype = UNITS[unit].accumulator
+    mma_into = ptx.accumulating(UNITS[unit].mma)
 
     def kernel(out: Floats, steps: int) -> None:
         accumulators = cuda.local.array(count, dtype)
@@ -63,7 +97,7 @@ def warp_loop(unit: str) -> Kernel:
             accumulators[0] = max(accumulators[0], accumulators[i])
         out[ptx.block() * THREADS + ptx.thread()] = accumulators[0]
 
-    return Kernel(kernel, THREADS, min_arch=80)
+    return Kernel(kernel, THREADS, min_arch=UNITS[unit].min_arch)
 
 
 @specialized
@@ -73,7 +107,7 @@ def warpgroup_loop(unit: str) -> Kernel:
     wait_all = ptx.wgmma_wait_all(COLS, unit)
     count = COLS // 2
     varied = operands(unit)
-    dtype = UNITS[unit][1]
+    dtype = UNITS[unit].accumulator
 
     def kernel(out: Floats, steps: int) -> None:
         accumulators = cuda.local.array(count, dtype)
@@ -101,19 +135,18 @@ def warpgroup_loop(unit: str) -> Kernel:
 
 
 def kernels(arch: int) -> list[Kernel]:
-    every = [loop(unit) for unit in UNITS for loop in (warp_loop, warpgroup_loop)]
+    every = [*map(warp_loop, UNITS), *map(warpgroup_loop, WARPGROUP_UNITS)]
     return [kernel for kernel in every if not kernel.why_not(arch)]
 
 
-def launches(card: Card, memory: Memory, unit: str) -> list[tuple[int, Launch]]:
-    """Each loop that the card can run, with its count of operations."""
-    # Each loop has its grid, and the count of accumulators in one of its blocks.
-    plans = {
-        warp_loop(unit): (2 * card.processors, THREADS // 32 * CHAINS * (16 * 8)),
-        warpgroup_loop(unit): (card.processors, THREADS // 128 * (ptx.WGMMA_M * COLS)),
-    }
-    return [
-        (2 * grid * accumulators * STEPS * 4 * UNITS[unit][0], kernel.over(grid, memory, STEPS))
-        for kernel, (grid, accumulators) in plans.items()
-        if not kernel.why_not(card.arch)
-    ]
+def launches(card: Card, memory: Memory) -> Iterator[tuple[str, int, Launch]]:
+    """Each loop that the card can run, with its roof and its count of operations."""
+    for unit, form in UNITS.items():
+        # Each loop has its grid, and the count of accumulators in one of its blocks.
+        plans = {warp_loop(unit): (2 * card.processors, THREADS // 32 * CHAINS * (16 * 8))}
+        if unit in WARPGROUP_UNITS:
+            plans[warpgroup_loop(unit)] = card.processors, THREADS // 128 * (ptx.WGMMA_M * COLS)
+        for kernel, (grid, accumulators) in plans.items():
+            if not kernel.why_not(card.arch):
+                operations = 2 * grid * accumulators * form.steps * 4 * form.k
+                yield form.roof, operations, kernel.over(grid, memory, form.steps)

@@ -16,8 +16,8 @@ Function = NewType("Function", object)
 class LaunchConfig(NamedTuple):
     """All that a launch needs besides its function, its arguments and its stream."""
 
-    grid: tuple[int, int]
-    threads: int
+    grid: tuple[int, ...]
+    threads: int | tuple[int, ...]
     shared_bytes: int
     pdl: bool
     cluster: int
@@ -71,8 +71,9 @@ def bind_launches(
 
 def _driver_config(config: LaunchConfig, stream: int) -> Any:
     packed = cu.CUlaunchConfig()
-    packed.gridDimX, packed.gridDimY, packed.gridDimZ = *config.grid, 1
-    packed.blockDimX, packed.blockDimY, packed.blockDimZ = config.threads, 1, 1
+    packed.gridDimX, packed.gridDimY, packed.gridDimZ = (*config.grid, 1, 1)[:3]
+    block = (config.threads,) if isinstance(config.threads, int) else config.threads
+    packed.blockDimX, packed.blockDimY, packed.blockDimZ = (*block, 1, 1)[:3]
     packed.sharedMemBytes = config.shared_bytes
     packed.hStream = cu.CUstream(stream)
     attributes = []

@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +14,11 @@ from perfkit.driver.contexts import context, synchronize
 
 @dataclass(eq=False)
 class Memory:
-    """An allocation, which lives as long as this object. On the CPU, `owner` is what holds it."""
+    """An allocation, which lives as long as this object. If it is an array's, that is `owner`."""
 
     address: int
     nbytes: int
-    owner: np.ndarray | None = None
+    owner: Any = None
 
 
 def host_bytes(address: int, nbytes: int) -> np.ndarray:

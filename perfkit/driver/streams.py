@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from perfkit.arrays import is_tensor
 from perfkit.driver.api import check, cu
 from perfkit.driver.contexts import context, context_of_stream, inside
-from perfkit.driver.views import is_tensor
 from perfkit.errors import UsageError
 
 # The handles up to this one all name a default stream.

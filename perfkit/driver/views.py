@@ -1,13 +1,13 @@
 """An array of any library, reduced to an address and a layout."""
 
 import math
-import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from perfkit.arrays import dtype_of, is_tensor
 from perfkit.errors import UsageError
 
 
@@ -38,6 +38,10 @@ class View:
         return self.size == 0 or all(n == 1 or has == want for n, has, want in steps)
 
     @property
+    def has_gaps(self) -> bool:
+        return self.extent[1] > self.size * self.dtype.itemsize
+
+    @property
     def extent(self) -> tuple[int, int]:
         """The lowest address of an element, and the bytes from there to the end of the highest."""
         if self.size == 0:
@@ -66,10 +70,6 @@ def placeholder(*shape: int, dtype: DTypeLike = np.float32) -> View:
     return View(0, shape, dense_strides(shape, dtype.itemsize), dtype)
 
 
-def is_tensor(array: object) -> bool:
-    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
 def view_of(array: Any, name: str = "the array") -> View:
     """Describes a NumPy, Numba, CuPy or PyTorch array without copying it."""
     if isinstance(array, View):
@@ -77,13 +77,13 @@ def view_of(array: Any, name: str = "the array") -> View:
     if isinstance(array, np.ndarray):
         return View(array.ctypes.data, array.shape, array.strides, array.dtype, True, array)
     if is_tensor(array):
-        dtype = np.dtype(str(array.dtype).removeprefix("torch."))
+        dtype = dtype_of(array)
         strides = tuple(stride * dtype.itemsize for stride in array.stride())
         return View(array.data_ptr(), tuple(array.shape), strides, dtype, not array.is_cuda, array)
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None:
         raise UsageError(f"{name} is a {type(array).__name__}, not an array.")
-    # The interface cannot name bfloat16, and leaves the strides of a column-major array out.
+    # The interface cannot name bfloat16 or fp8, and leaves out a column-major array's strides.
     dtype = np.dtype(getattr(array, "dtype", interface["typestr"]))
     shape = tuple(interface["shape"])
     steps = interface.get("strides") or getattr(array, "strides", None)

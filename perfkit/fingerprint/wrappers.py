@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from perfkit import arrays
+
 # These attributes define an object of that library and class, or of a subclass. Its others hold
 # caches or addresses.
 DEFINING_ATTRIBUTES = {
@@ -35,6 +37,8 @@ DEFINED_BY_TEXT = {
 }
 # Numba's options come and go between its versions, so one counts only if it is not at its default.
 NUMBA_DEFAULTS = {"opt": True, "nopython": True, "inline": "never", "abi": "numba"}
+# Multiplying by this odd number spreads each bit over the higher ones.
+MIXER = 0x1E3779B97F4A7C15
 
 
 def contents(value: Any) -> tuple[object, ...] | None:
@@ -54,9 +58,7 @@ def contents(value: Any) -> tuple[object, ...] | None:
         if key in DEFINED_BY_TEXT:
             return (str(value),)
         if key == ("torch", "Tensor"):
-            flat = value.detach().cpu().contiguous().reshape(-1)
-            raw: np.ndarray = flat.view(sys.modules["torch"].uint8).numpy()
-            return value.dtype, tuple(value.shape), value.stride(), raw
+            return value.dtype, tuple(value.shape), value.stride(), _checksum(value)
         if key == ("pandas", "NDFrame"):
             return (value.to_csv(lineterminator="\n"),)
         if key == ("numba", "ExternFunction"):
@@ -64,6 +66,18 @@ def contents(value: Any) -> tuple[object, ...] | None:
         if key[0] == "numba" and hasattr(value, "py_func"):
             return _numba_function(value)
     return None
+
+
+def _checksum(tensor: Any) -> int:
+    """Sums the elements' bits, each mixed with its position. Gigabytes need not leave the card."""
+    flat = arrays.bits(tensor.detach()).reshape(-1)
+
+    def total(part: slice) -> int:
+        positions = sys.modules["torch"].arange(part.start, part.stop, device=flat.device)
+        mixed = (arrays.cast(flat[part], np.int64) + positions * MIXER) * MIXER
+        return int(((mixed ^ (mixed >> 29)) * MIXER).sum())
+
+    return sum(arrays.map_slices(total, flat)) % 2**64
 
 
 def _linked_files(declared: object) -> list[object]:

@@ -6,22 +6,20 @@ import uuid
 import warnings
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-
+from perfkit.arrays import Array
 from perfkit.errors import DeviceError, Error, RunFileError, UnsupportedError, require
 from perfkit.files import cache_folder
 from perfkit.harness.check.binding import Binding, SingleLaunch
-from perfkit.harness.check.case import Case
 from perfkit.harness.check.judge import Fault
 from perfkit.harness.check.staging import LOADED, Buffers, DeviceInputs
 from perfkit.harness.check.verifier import Verifier
-from perfkit.harness.devices import find_device, why_skipped
+from perfkit.harness.devices import find_device, why_skipped, working_on
 from perfkit.harness.preflight import preflight
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.sweep import Sweep
 from perfkit.report.run import Run
 from perfkit.runs.journal import Journal, as_path
-from perfkit.spec import DeviceKind, Mode, Problem, Variants
+from perfkit.spec import DeviceKind, Mode, Problem, Variants, with_defaults
 from perfkit.spec.options import ROUNDS, TIMEOUT_S, WARMUP_S, Options
 
 # Two sweeps at once would disturb each other's times, and they share one stream.
@@ -120,7 +118,7 @@ def launch_once(
     *,
     seed: int = 0,
     device: DeviceKind = "gpu",
-) -> dict[str, np.ndarray]:
+) -> dict[str, Array]:
     """Prepares a variant as `compare` would, launches it exactly once, and gives its outputs.
 
     For a profiler: `ncu --profile-from-start off` sees this launch and nothing else. The outputs
@@ -134,14 +132,14 @@ def launch_once(
         chosen = sweep.variants[0]
         if isinstance(found, str):
             raise DeviceError(found)
-        kept = preflight(problem, sweep.variants, sweep.shapes, options, found)
-        case = next(iter(kept.values()), None) or Case(problem, sweep.shapes[0], seed)
-        if reason := why_skipped(chosen, case.keys, found):
+        keys = with_defaults(problem, sweep.shapes[0])
+        if reason := found.why_not(problem.library) or why_skipped(chosen, keys, found):
             raise UnsupportedError(f"{chosen.name!r} cannot run here: {reason}")
-        binding = Binding(DeviceInputs(found, case), chosen)
-        buffers = Buffers(found, 1)
-        found.copy(binding.loads(buffers, 1, "scratch", *LOADED))
-        with found.using(chosen.library):
+        with working_on(found, problem), found.using(chosen.library):
+            (case,) = preflight(problem, sweep.variants, sweep.shapes, options, found).values()
+            binding = Binding(DeviceInputs(found, case), chosen)
+            buffers = Buffers(found, 1)
+            found.copy(binding.loads(buffers, 1, "scratch", *LOADED))
             launch = SingleLaunch(binding, buffers)
             with found.profiled():
                 launch()

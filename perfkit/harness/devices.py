@@ -1,12 +1,13 @@
 """Chooses the device to measure on, and says which variants can run there."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from perfkit import driver
 from perfkit.device import cpu
 from perfkit.device.base import Device
 from perfkit.driver import Card
-from perfkit.spec import DeviceKind, Shape, Variant, calls
+from perfkit.spec import Adapter, DeviceKind, Problem, Shape, Variant, calls
 
 # A variant's `supports` may name these besides the shape's keys.
 DEVICE_FACTS = ("card", "peer_access")
@@ -23,7 +24,18 @@ def find_device(kind: DeviceKind, cards: Sequence[int] = ()) -> Device | str:
     return multi_gpu.of(cards) if cards else gpu.current()
 
 
+@contextlib.contextmanager
+def working_on(device: Device, problem: Problem) -> Iterator[None]:
+    """A PyTorch problem's functions then run on the timed stream, in order with the launches."""
+    with device.active():
+        device.synchronize()
+        with device.using(problem.library):
+            yield
+
+
 def why_skipped(variant: Variant, keys: Shape, device: Device) -> str | None:
+    if isinstance(variant.fn, Adapter) and variant.fn.needs_gpu and device.card.kind != "gpu":
+        return "it needs a GPU"
     missing = device.why_not(variant.library)
     return missing or why_unsupported(variant, keys, device.card, device.peer_access)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from perfkit.driver import Card, View
 from perfkit.fingerprint import Trace, trace
-from perfkit.spec import Problem, Shape, Variant, calls
+from perfkit.spec import Adapter, Problem, Shape, Variant, calls
 
 if TYPE_CHECKING:  # Importing it takes a second, which a comparison on the CPU need not spend.
     from perfkit.lang import Kernel
@@ -53,6 +53,8 @@ def plan_digest(problem: Problem, variant: Variant, keys: Shape) -> str:
         launches = planner.launcher.launches(**arguments)
         plan = [(launch.outline(), launch.cells()) for launch in launches]
         return trace(problem, variant, plan, skip=[variant.fn, planner, variant.supports]).digest
+    if isinstance(variant.fn, Adapter):
+        return trace(problem, variant).digest
     kernels = kernels_of(variant, keys)
     configs = [tuple(kernel.over(1).config) for kernel in kernels]
     code = [kernel.recipe[0] if kernel.recipe else kernel for kernel in kernels]

@@ -21,7 +21,7 @@ from perfkit.errors import DeviceError, Error, UsageError, describe
 from perfkit.harness.case_log import CaseLog
 from perfkit.harness.case_runner import measure_case
 from perfkit.harness.check.case import Case
-from perfkit.harness.devices import find_device
+from perfkit.harness.devices import find_device, working_on
 from perfkit.runs.records import GateMetrics, Record, plain
 from perfkit.spec import Options, Problem, Shape, Variant
 
@@ -109,8 +109,8 @@ def child(name: str) -> None:
     if isinstance(device, str):
         raise DeviceError(device)
     try:
-        with device.active():
-            case = Case(problem, shape, options.seed)
+        with working_on(device, problem):
+            case = Case(problem, shape, options.seed, kind=options.device)
             log = CaseLog(keep_failure, problem.name, case.text)
             measure_case(device, case, [variant], options, log, start_clock)
     except DeviceError as error:

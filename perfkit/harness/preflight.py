@@ -1,5 +1,6 @@
 """Finds the user's mistakes before the long work starts."""
 
+import math
 from collections.abc import Sequence
 
 from perfkit.device.base import Device
@@ -14,7 +15,7 @@ from perfkit.spec import Options, Problem, Shape, Variant, calls, shape_text
 # with their float64 references and tolerances.
 DEVICE_FACTOR = 5
 HOST_FACTOR = 8
-# Inputs up to this size are kept for the sweep, rather than drawn again.
+# The first case, and more up to this size, are kept for the sweep rather than drawn again.
 KEPT_BYTES = 2 << 30
 
 
@@ -26,7 +27,8 @@ def preflight(
     device: Device | None,
 ) -> dict[str, Case]:
     """Raises UsageError for a mistake. Gives the cases that it made and that are worth keeping."""
-    limit = host_free_bytes() / HOST_FACTOR
+    on_card = problem.arrays == "torch" and options.device == "gpu"
+    limit = math.inf if on_card else host_free_bytes() / HOST_FACTOR
     place = "this machine"
     if device and device.free_bytes() / DEVICE_FACTOR < limit:
         limit = device.free_bytes() / DEVICE_FACTOR
@@ -35,7 +37,7 @@ def preflight(
     smallest = None
     for shape in shapes if device else shapes[:1]:
         try:
-            case = Case(problem, shape, options.seed, limit=limit)
+            case = Case(problem, shape, options.seed, limit=limit, kind=options.device)
             if case.input_bytes > limit:
                 raise MemoryError(f"its inputs take {case.input_bytes / 1e9:,.1f} GB")
         except MemoryError as error:
@@ -44,7 +46,7 @@ def preflight(
             ) from None
         if smallest is None or case.input_bytes < smallest.input_bytes:
             smallest = case
-        if case.input_bytes + sum(each.input_bytes for each in kept.values()) <= KEPT_BYTES:
+        if not kept or case.input_bytes + sum(k.input_bytes for k in kept.values()) <= KEPT_BYTES:
             kept[case.text] = case
     assert smallest is not None
     try:
@@ -79,7 +81,7 @@ def _check_functions(case: Case, variants: Sequence[Variant]) -> None:
         if variant.prepare:
             calls.taken(variant.prepare, variant.part("prepare"), case.inputs, case.keys)
         else:
-            argument_names(case, variant, {})
+            argument_names(case, variant, case.weights(variant))
 
 
 def _check_prepared(case: Case, variant: Variant) -> None:

@@ -33,6 +33,8 @@ def source_records(
         found = trace(*roots)
         pieces = [piece for fn in found.functions if (piece := _around(fn))]
         pieces += [piece for path in found.files for piece in _of_file(path)]
+        inline = (each for each in roots if getattr(each, "path", "") is None)  # It is CUDA C++.
+        pieces += [Piece("", 1, "source.cu", vars(each)["text"]) for each in inline]
         for piece in pieces:
             users.setdefault(piece, {})[variant] = None
     return [

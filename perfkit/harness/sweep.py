@@ -2,21 +2,23 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
 from perfkit.device.base import Device
-from perfkit.errors import DeviceError, require
+from perfkit.errors import DeviceError, is_out_of_memory, require
 from perfkit.harness import compiling, identity, isolation, progress
 from perfkit.harness.case_log import CaseLog
 from perfkit.harness.case_runner import measure_case
 from perfkit.harness.check.case import Case
+from perfkit.harness.devices import working_on
 from perfkit.harness.preflight import preflight
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.sources import source_records
 from perfkit.runs.records import SweepRecord, VariantRecord, plain
 from perfkit.spec import (
+    Default,
     Options,
     Problem,
     Shape,
@@ -49,7 +51,16 @@ class Sweep:
         kind = type(problem).__name__
         is_problem = isinstance(problem, Problem)
         require(is_problem, f"The first argument must be a Problem, not a {kind}.")
-        return cls(problem, checked_variants(variants), checked_shapes(problem, shapes), options)
+        checked = checked_variants(variants)
+        for each in checked:
+            is_module = hasattr(each.fn, "named_parameters")
+            require(not is_module, f"{each.name!r} is a PyTorch module. Pass it to pk.bench.")
+        if problem.arrays == "torch":
+            checked = [
+                replace(each, arrays="torch") if isinstance(each.arrays, Default) else each
+                for each in checked
+            ]
+        return cls(problem, checked, checked_shapes(problem, shapes), options)
 
     def declaration(self) -> SweepRecord:
         """The record that names every row to come. Making it runs none of the user's code."""
@@ -85,6 +96,8 @@ class Sweep:
             prepared=variant.prepare is not None,
             fingerprint=found.digest,
         )
+        if variant.unit:
+            record["unit"] = variant.unit
         if found.opaque:
             record["unknown"] = found.opaque[0]
         return record
@@ -92,13 +105,17 @@ class Sweep:
     def skip(self, reason: str, recorder: Recorder) -> None:
         """Records every row as skipped, once the user's functions have been checked."""
         declaration = self.declaration()
-        preflight(self.problem, self.variants, self.shapes, self.options, None)
+        if self.problem.arrays != "torch":  # Its inputs may need the very card that is lacking.
+            preflight(self.problem, self.variants, self.shapes, self.options, None)
         recorder.emit(declaration)
         self._skip_shapes(self.shapes, reason, recorder)
 
     def measure(self, device: Device, recorder: Recorder) -> None:
         """Raises DeviceError, once every row is accounted for, if a kernel ruins the context."""
-        with device.active():
+        if reason := device.why_not(self.problem.library):
+            self.skip(reason, recorder)
+            return
+        with working_on(device, self.problem):
             declaration = self.declaration()
             cases = preflight(self.problem, self.variants, self.shapes, self.options, device)
             # The variants are pickled before any has run here, and gathered state that cannot be.
@@ -156,17 +173,19 @@ class Sweep:
                         device,
                         cases.pop(text)
                         if text in cases
-                        else Case(self.problem, shape, self.options.seed),
+                        else Case(self.problem, shape, self.options.seed, kind=device.card.kind),
                         self.variants,
                         self.options,
                         log,
                         may_run,
                     )
-                except MemoryError as error:
-                    recorder.emit(log.skip(f"out of memory: {error}"))
                 except DeviceError:
                     self._skip_shapes(self.shapes[done:], LOST, recorder)
                     raise DeviceError(LOST) from None
+                except Exception as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    recorder.emit(log.skip(f"out of memory: {error}"))
 
     def _survives_trial(
         self, trials: Mapping[str, bytes], shape: Shape, log: CaseLog, variant: Variant

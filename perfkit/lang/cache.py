@@ -6,16 +6,28 @@ import functools
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Protocol
 
 from tqdm import tqdm
 
 from perfkit import files
 from perfkit.fingerprint import trace
-from perfkit.lang.compiler import Artifact, Compilable, compile_kernel, toolchain
+from perfkit.lang.compiler import Artifact, compile_kernel, toolchain
 from perfkit.threads import core_count
 
 # Starting the worker processes takes about as long as compiling this many kernels.
 MIN_KERNELS_FOR_WORKERS = 4
+
+
+class Compilable(Protocol):
+    """A kernel in Python or in CUDA C++."""
+
+    artifacts: dict[int, Artifact]
+
+    def compile(self, arch: int) -> Artifact: ...
+
+    def cache_key(self) -> tuple[tuple[object, ...], list[str]]:
+        """The values that decide its cubin, and the packages whose code counts among those."""
 
 
 def compile_kernels(kernels: Iterable[Compilable], arch: int, progress: bool = False) -> None:
@@ -32,10 +44,10 @@ def compile_kernels(kernels: Iterable[Compilable], arch: int, progress: bool = F
     if workers > 1 and len(missing) >= MIN_KERNELS_FOR_WORKERS:
         from joblib import Parallel, delayed
 
-        jobs = (delayed(compile_kernel)(kernel, arch) for kernel, _ in missing)
+        jobs = (delayed(kernel.compile)(arch) for kernel, _ in missing)
         artifacts = Parallel(workers, return_as="generator", batch_size=1)(jobs)
     else:
-        artifacts = (compile_kernel(kernel, arch) for kernel, _ in missing)
+        artifacts = (kernel.compile(arch) for kernel, _ in missing)
     shown = tqdm(artifacts, "compiling", len(missing), leave=False, delay=1, disable=not progress)
     for artifact, (kernel, path) in zip(shown, missing, strict=True):
         kernel.artifacts[arch] = artifact
@@ -50,8 +62,8 @@ def _compiler_digest() -> str:
 
 def _cache_path(kernel: Compilable, arch: int) -> Path | None:
     """Where the kernel's artifact is cached, or None if a change to its code could go unnoticed."""
-    packages = ["perfkit", (kernel.fn.__module__ or "").partition(".")[0]]
-    found = trace(kernel, kernel.symbol, arch, _compiler_digest(), follow=packages, local=True)
+    values, packages = kernel.cache_key()
+    found = trace(*values, arch, _compiler_digest(), follow=packages, local=True)
     return None if found.opaque else files.cache_folder() / "kernels" / f"{found.digest}.json"
 
 

@@ -40,7 +40,7 @@ class Artifact:
         return hashlib.sha256(b"".join(code) + b"%d" % self.shared_bytes).hexdigest()[:16]
 
 
-class Compilable(Protocol):
+class PythonKernel(Protocol):
     """What the compiler needs of a `Kernel`."""
 
     fn: Callable[..., None]
@@ -48,7 +48,6 @@ class Compilable(Protocol):
     bounds: tuple[int, ...]
     arch_specific: bool
     shared_bytes: int
-    artifacts: dict[int, Artifact]
 
     @property
     def symbol(self) -> str: ...
@@ -64,7 +63,7 @@ def toolchain() -> str:
     return f"numba-cuda {frontend}, NVVM {numba_internals.nvvm_release()}, nvJitLink {assembler}"
 
 
-def compile_kernel(kernel: Compilable, arch: int) -> Artifact:
+def compile_kernel(kernel: PythonKernel, arch: int) -> Artifact:
     start = time.perf_counter()
     suffix = "a" if kernel.arch_specific else ""
     ptx = numba_internals.compile_ptx(kernel.fn, kernel.parameters, kernel.bounds, arch, suffix)
@@ -74,20 +73,22 @@ def compile_kernel(kernel: Compilable, arch: int) -> Artifact:
         if parameter.kind == "tensor_map":
             ptx = _pass_tensor_map_by_value(ptx, position)
     cubin, log = _assemble(ptx, f"sm_{arch}{suffix}")
+    registers, spill_bytes, stack_bytes, static_bytes = resource_usage(log)
+    usage = registers, spill_bytes, stack_bytes, static_bytes + kernel.shared_bytes
+    return Artifact(kernel.symbol, arch, ptx, cubin, time.perf_counter() - start, *usage)
+
+
+def resource_usage(log: str) -> tuple[int, int, int, int]:
+    """Reads the registers, and the bytes of spills, stack and shared memory, from ptxas's log."""
 
     def logged(pattern: str) -> int:
         return max(map(int, re.findall(pattern, log)), default=0)
 
-    return Artifact(
-        entry=kernel.symbol,
-        arch=arch,
-        ptx=ptx,
-        cubin=cubin,
-        compile_s=time.perf_counter() - start,
-        registers=logged(r"[Uu]sed (\d+) registers"),
-        spill_bytes=logged(r"(\d+) bytes spill stores"),
-        stack_bytes=logged(r"(\d+) bytes stack frame"),
-        shared_bytes=logged(r"(\d+) bytes smem") + kernel.shared_bytes,
+    return (
+        logged(r"[Uu]sed (\d+) registers"),
+        logged(r"(\d+) bytes spill stores"),
+        logged(r"(\d+) bytes stack frame"),
+        logged(r"(\d+) bytes smem"),
     )
 
 

@@ -23,7 +23,7 @@ from perfkit.driver import (
 from perfkit.errors import UnsupportedError
 from perfkit.lang import simulator
 from perfkit.lang.cache import compile_kernels
-from perfkit.lang.compiler import Artifact
+from perfkit.lang.compiler import Artifact, compile_kernel
 from perfkit.lang.types import Parameter
 
 MAX_GRID = 2**31 - 1, 2**16 - 1
@@ -107,6 +107,12 @@ class Kernel:
         if self.recipe is None:
             raise TypeError(f"{self.name} must come from a @specialized function to be pickled")
         return self.recipe
+
+    def cache_key(self) -> tuple[tuple[object, ...], list[str]]:
+        return (self, self.symbol), ["perfkit", (self.fn.__module__ or "").partition(".")[0]]
+
+    def compile(self, arch: int) -> Artifact:
+        return compile_kernel(self, arch)
 
     def why_not(self, arch: int) -> str | None:
         """Why this architecture cannot run it, or None if it can."""

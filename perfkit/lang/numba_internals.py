@@ -161,7 +161,7 @@ def intrinsic(asm: InlineAsm, emulation: Callable[..., object]) -> object:
 def _register_type(letter: str) -> Any:
     from numba.cuda import types
 
-    return {"f": types.float32, "r": types.int32, "l": types.int64}[letter]
+    return {"f": types.float32, "d": types.float64, "r": types.int32, "l": types.int64}[letter]
 
 
 def _emit(asm: InlineAsm, context: Any, builder: Any, signature: Any, values: Any) -> object:

@@ -30,7 +30,7 @@ def instruction(
     """Makes a primitive of the PTX in `text`. The simulator runs the decorated body in its place.
 
     gives, takes: a letter for each output and input operand, which `text` calls $0, $1 and so on.
-        `f` is a float32, `r` an int32 and `l` an int64. Several outputs are returned as a tuple.
+        `f` is a float32, `d` a float64, `r` an int32 and `l` an int64. Several outputs are a tuple.
         `p` takes two arguments, a pointer and an index, and passes that element's address.
         `s` does the same for a shared array, whose addresses have 32 bits.
     updates: the outputs are read as well as written. They are consecutive elements of a local

@@ -94,7 +94,8 @@ class SharedMemory:
 
     def syncthreads(self) -> None:
         """Replaces Numba's barrier, which is released by polling and is far slower."""
-        self.of_block("barrier", lambda: threading.Barrier(self._config.threads)).wait(TIMEOUT_S)
+        threads = int(np.prod(self._config.threads))
+        self.of_block("barrier", lambda: threading.Barrier(threads)).wait(TIMEOUT_S)
 
     def of_block(self, name: Hashable, make: Callable[[], T]) -> T:
         """This block's object of that name. If threads race to make it, all get the same one."""

@@ -48,6 +48,11 @@ def execute(
     """Returns the notebook with its outputs. Unless it is `quiet`, its stderr shows as it runs."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     limit_s = math.ceil(TIME_LIMIT_FACTOR * notebook.budget_s)
+    arguments = ["--HistoryManager.enabled=False", "--log-level=CRITICAL"]
+    if notebook.mock_imports:
+        module = "__import__('importlib').import_module('perfkit.project.mock_imports')"
+        line = f"{module}.mock_missing({notebook.mock_imports!r})"
+        arguments.append(f"--IPKernelApp.code_to_run={line}")
     with tempfile.TemporaryDirectory(prefix="perfkit-") as folder:
         source = Path(folder) / "notebook.ipynb"  # papermill reads braces in a path as a template.
         nbformat.write(notebook.content(), source)
@@ -65,7 +70,7 @@ def execute(
                 request_save_on_cell_execute=False,
                 stderr_file=None if quiet else sys.stderr,
                 execution_timeout=limit_s,
-                extra_arguments=["--HistoryManager.enabled=False", "--log-level=CRITICAL"],
+                extra_arguments=arguments,
             )
         except papermill.PapermillExecutionError as error:
             if error.ename == UsageError.__name__:

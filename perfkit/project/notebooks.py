@@ -17,14 +17,15 @@ from perfkit.files import BUILT_IN, project_root
 
 # A notebook that states no budget should take this many seconds on an H200.
 BUDGET_S = 120
-TEMPLATE = "your_kernel"
+TEMPLATES = {"numba": "your_kernel", "pytorch": "pytorch_kernel"}
 
 
 @dataclass(frozen=True)
 class Notebook:
     """A notebook file. Its metadata may hold {"perfkit": {"budget_s": 60, "cpu": true}}.
 
-    `cpu` says that it can measure on the CPU where there is no GPU.
+    `cpu` says that it can measure on the CPU where there is no GPU. `mock_imports` lists packages
+    that it imports, but can do without when it replays.
     """
 
     path: Path
@@ -69,6 +70,10 @@ class Notebook:
     @property
     def runs_on_cpu(self) -> bool:
         return bool(self._content.metadata.get("perfkit", {}).get("cpu"))
+
+    @property
+    def mock_imports(self) -> list[str]:
+        return [*map(str, self._content.metadata.get("perfkit", {}).get("mock_imports", ()))]
 
     @property
     def code_cells(self) -> list[nbformat.NotebookNode]:
@@ -138,15 +143,16 @@ def paths(root: Path, names: Sequence[str] = ()) -> list[Path]:
     return list(dict.fromkeys(path.resolve() for path in found or (own or built_in).values()))
 
 
-def create(name: str) -> int:
-    """`perfkit new`: the tutorial, as a study of this name."""
+def create(name: str, template: str = "numba") -> int:
+    """`perfkit new`: a tutorial, as a study of this name."""
     path = Path(name.removesuffix(".ipynb") + ".ipynb")
     if not path.name.removesuffix(".ipynb").strip(". ") or not name.isprintable():
         raise UsageError(f"{name!r} is no name for a notebook. Try `perfkit new mine`.")
-    content = Notebook.read(BUILT_IN / "notebooks" / f"{TEMPLATE}.ipynb").content()
+    tutorial = TEMPLATES[template]
+    content = Notebook.read(BUILT_IN / "notebooks" / f"{tutorial}.ipynb").content()
     for cell in content.cells:
         cell.source = cell.source.replace(
-            f'"{TEMPLATE}"', json.dumps(path.stem, ensure_ascii=False)
+            f'"{tutorial}"', json.dumps(path.stem, ensure_ascii=False)
         )
     content.metadata.perfkit.budget_s = BUDGET_S
     path.parent.mkdir(parents=True, exist_ok=True)

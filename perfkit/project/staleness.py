@@ -16,6 +16,7 @@ from perfkit.fingerprint import is_comparable
 from perfkit.harness import identity
 from perfkit.harness.devices import why_unsupported
 from perfkit.harness.method import METHOD_VERSION
+from perfkit.project import mock_imports
 from perfkit.runs.data import RunData
 from perfkit.runs.entries import Entry
 from perfkit.runs.records import VariantRecord
@@ -57,6 +58,8 @@ def of_method(recording: RunData) -> Finding | None:
     if method != METHOD_VERSION:
         change = f"from version {method} to {METHOD_VERSION}"
         return Finding("stale", f"the measuring method has changed, {change}")
+    if mock_imports.mocked:
+        return Finding("unknown", f"{' and '.join(mock_imports.mocked)} must be installed to tell")
     return None
 
 

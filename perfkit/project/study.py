@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 from perfkit.errors import UsageError, require, unknown
 from perfkit.files import project_root
+from perfkit.frontends import benchmark
 from perfkit.harness.devices import find_device
 from perfkit.harness.sweep import Sweep
 from perfkit.project import recordings
 from perfkit.project.backends import Measuring, Replaying
 from perfkit.project.configuration import RunConfiguration
 from perfkit.report.run import Run, load
-from perfkit.spec import DeviceKind, Mode, Problem, Variants
+from perfkit.spec import DeviceKind, Mode, Problem, Tolerance, Variants
 from perfkit.spec.options import ROUNDS, WARMUP_S, Options
 
 QUICK = {"rounds": 8, "warmup": 0.0}
@@ -102,6 +103,22 @@ class Study:
         self._backend.sweep(sweep)
         roofs = [record for record in records[:earlier] if record["record"] == "roof"]
         return Run([records[0], *roofs, *records[earlier:], *self._backend.ending])
+
+    def bench(
+        self,
+        variants: Variants,
+        inputs: Any,
+        shapes: Iterable[Mapping[str, object]] | None = None,
+        *,
+        reference: Callable[..., Any] | None = None,
+        tolerance: Tolerance | float | None = None,
+        flops: Callable[..., float] | float | None = None,
+        name: str | None = None,
+        **options: Any,
+    ) -> Run:
+        """As `pk.bench`, with the study's settings as defaults. It returns this sweep's rows."""
+        declared = benchmark.declare(variants, inputs, shapes, reference, tolerance, flops, name)
+        return self.compare(*declared, **options)
 
     def observe(self, name: str, fn: Callable[[], object]) -> Any:
         """Records what `fn()` returns, as JSON, for a measurement that is not a sweep.

@@ -17,6 +17,7 @@ from perfkit.spec import MODES, Mode
 PROBLEM_MARKERS = "osD^vPX*<>"
 ROOF_TITLES = {"dram_read": "DRAM read", "dram_copy": "DRAM copy", "l2": "L2", "fp32": "FP32"}
 ROOF_TITLES |= {"int8": "int8 tensor cores", "bf16": "bfloat16 tensor cores"}
+ROOF_TITLES |= {"fp8": "fp8 tensor cores", "tf32": "TF32 tensor cores", "fp64": "FP64"}
 Draw = Callable[[Axes, pd.DataFrame, np.ndarray, dict[str, Any], float], None]
 
 
@@ -173,7 +174,9 @@ class Plots:
     def _draw_roofs(self, panel: Axes, rows: pd.DataFrame) -> None:
         roofs = self._run.roofs["value"]
         intensity = rows["flops"] / rows["bytes"]
-        units = dict.fromkeys(entry.sweep["unit"] for entry in self._run.entries)
+        units = dict.fromkeys(
+            each.unit(name) for each in self._run.entries for name in each.variants
+        )
         peaks = {unit: roofs[unit] for unit in units if unit in roofs}
         bandwidths = self._bandwidths(rows)
         top = max(peaks.values(), default=np.inf)

@@ -159,7 +159,11 @@ class Sections:
                 }
             )
         failed = self._headlines[self._headlines["status"] == "failed"]
-        return table(rows, group=1) + self.caveat() + bullets(self._reasons(failed))
+        precisions = [
+            f"The reference of {verdicts.listed(problems)} ran in {precision.rstrip('.')}."
+            for precision, problems in verdicts.precisions(self._run).items()
+        ]
+        return table(rows, group=1) + self.caveat() + bullets(self._reasons(failed) + precisions)
 
     def modes(self) -> Block:
         """Times in every mode side by side, marked where they lie under the dispatch floor."""

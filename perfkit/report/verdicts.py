@@ -8,9 +8,11 @@ from perfkit import stats
 from perfkit.report.markup import number
 from perfkit.runs.data import RunData
 from perfkit.runs.records import EMULATION
-from perfkit.spec import HEADLINE_MODES
+from perfkit.spec import HEADLINE_MODES, shape_text
 
+NO_KEYS = shape_text({})
 ROOFS = {"dram_read": "DRAM", "dram_copy": "DRAM", "l2": "cache", "fp32": "FP32"}
+ROOFS |= {"fp64": "FP64", "tf32": "TF32"}
 
 
 def listed(items: list[str], most: int = 4) -> str:
@@ -80,9 +82,22 @@ def warnings(run: RunData) -> Iterator[str]:
         yield f"the recording lacks {len(absent)} of the rows asked for: {listed(cases(absent))}."
     if fixed := [entry.problem for entry in run.entries if entry.case.get("same_draws")]:
         yield (
-            f"the inputs of {listed(list(dict.fromkeys(fixed)))} do not depend on `rng`, so the "
-            "gate cannot see a remembered answer."
+            f"the inputs of {listed(list(dict.fromkeys(fixed)))} are a single draw: they are ready "
+            "tensors, or do not depend on `rng`. So the gate cannot see a remembered answer, or a "
+            "fault that only other values show."
         )
+    for precision, problems in precisions(run).items():
+        if "," in precision:
+            yield f"the reference of {listed(problems)} ran in {precision.rstrip('.')}."
+
+
+def precisions(run: RunData) -> dict[str, list[str]]:
+    """The problems whose PyTorch reference ran in each type. A reason may follow, after a comma."""
+    found: dict[str, dict[str, None]] = {}
+    for entry in run.entries:
+        if precision := entry.case.get("precision"):
+            found.setdefault(precision, {})[entry.problem] = None
+    return {precision: list(problems) for precision, problems in found.items()}
 
 
 def verdict(problem: str, rows: pd.DataFrame) -> str:
@@ -144,7 +159,8 @@ def _speedup_text(own: pd.DataFrame) -> str:
     against = f"{_mean(own):.2f}× the speed of {worst['baseline']}"
     interval = f"{worst['speedup_low']:.2f} to {worst['speedup_high']:.2f}, {worst['verdict']}"
     if len(own) == 1:
-        return f"{against} ({worst['shape']}, {worst['mode']}; {interval})"
+        where = "" if worst["shape"] == NO_KEYS else f"{worst['shape']}, "
+        return f"{against} ({where}{worst['mode']}; {interval})"
     return (
         f"{against} (geometric mean of {len(own)} shapes, {worst['mode']}); "
         f"its worst shape is {worst['shape']}, at {worst['speedup']:.2f}× ({interval})"
@@ -158,4 +174,5 @@ def _limit(own: pd.DataFrame) -> Iterator[str]:
         roof = ROOFS.get(row["roof"], row["roof"])
         flag = ", which is suspect" if row["above_roof"] else ""
         share = f"{row['roof_share']:.0%} of the {roof} roof"
-        yield f"{row['variant']} reaches {share} at {row['shape']}{flag}."
+        where = "" if row["shape"] == NO_KEYS else f" at {row['shape']}"
+        yield f"{row['variant']} reaches {share}{where}{flag}."

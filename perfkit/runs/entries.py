@@ -22,6 +22,7 @@ from perfkit.spec import (
     Mode,
     Shape,
     Status,
+    Unit,
     shape_text,
 )
 
@@ -89,6 +90,10 @@ class Entry:
     def modes(self) -> list[Mode]:
         timed = {mode for _, mode, _ in self.samples}
         return [mode for mode in MODES if mode in timed or mode in self.sweep["modes"]]
+
+    def unit(self, variant: str) -> Unit:
+        """The compute roof that applies: the variant's own, the case's, or else the problem's."""
+        return self.variants[variant].get("unit") or self.case.get("unit") or self.sweep["unit"]
 
     def timed(self, variant: str, mode: Mode, clocks: Sequence[Clock] = CLOCKS) -> Samples | None:
         """The samples by the best clock. Only a variant that passed its gate has any."""

@@ -48,7 +48,7 @@ def rows_frame(
             for mode in entry.modes:
                 row = _row(entry, variant, mode)
                 if row["status"] == "ok":
-                    row |= _against_roofs(row, entry.sweep["unit"], roofs, cache_bytes)
+                    row |= _against_roofs(row, entry.unit(variant), roofs, cache_bytes)
                 key = entry.problem, entry.text, variant, mode
                 rows.pop(key, None)
                 rows[key] = row

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
+from perfkit.arrays import is_array
 from perfkit.runs import checks
 from perfkit.spec import Clock, DeviceKind, LaunchedKernel, Mode, Role, Shape, Unit
 
@@ -53,6 +54,7 @@ class VariantRecord(TypedDict):
     faulty: bool
     about: str
     tolerance: NotRequired[str | None]
+    unit: NotRequired[Unit]
     prepared: bool
     fingerprint: str
     stale: NotRequired[bool]
@@ -128,6 +130,8 @@ class CaseRecord(CaseKey):
     flops: NotRequired[Number | None]
     probe_bytes: NotRequired[dict[str, Number]]
     same_draws: NotRequired[bool]
+    unit: NotRequired[Unit]
+    precision: NotRequired[str]
     toolchain: NotRequired[str]
     builds: NotRequired[dict[str, Build]]
 
@@ -206,14 +210,14 @@ Record = (
 EMULATION = "An emulation: the ranks are streams on one card, so no link was measured."
 
 # The text of these fields may quote a path of the machine, and with it a user's name.
-SCRUBBED = ("reason", "parameters", "unknown")
+SCRUBBED = ("reason", "parameters", "unknown", "precision")
 FOLDERS = re.compile(r"(?<![\w.)\]/])/(?:[^\s/'\"<>|,;()]+/)+")
 QUOTED_FOLDERS = re.compile(r"(?:^|(?<=['\"]))/[^'\"\n]*/")
 
 
-def plain(value: object, scrub: bool = False) -> Any:
+def plain(value: Any, scrub: bool = False) -> Any:
     """Returns `value` as strict JSON holds it. NaN and infinities become null."""
-    if isinstance(value, np.ndarray | np.generic):
+    if is_array(value) or isinstance(value, np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
         return {str(k): plain(v, scrub or k in SCRUBBED) for k, v in value.items()}

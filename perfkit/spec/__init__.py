@@ -1,5 +1,7 @@
 """What a user declares: problems, variants, tolerances and options. Nothing here needs CUDA."""
 
+from perfkit.dtypes import Unit
+from perfkit.spec.adapter import Adapter, Weight, named_results
 from perfkit.spec.options import Options
 from perfkit.spec.problem import Output, Problem
 from perfkit.spec.shapes import checked_shapes, with_defaults

@@ -1,9 +1,13 @@
 """Calls users' functions, each of which gets the arguments that it names."""
 
 import inspect
+import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from traceback import walk_tb
 from typing import Any
 
+from perfkit.arrays import is_tensor
 from perfkit.errors import Error, UsageError, describe, unknown
 
 Parameter = inspect.Parameter
@@ -48,4 +52,18 @@ def call(
     except (Error, MemoryError):
         raise
     except Exception as error:
-        raise UsageError(f"{what} raised {describe(error)}") from error
+        hint = "" if any(map(is_tensor, values.values())) else torch_hint(error, "Problem")
+        raise UsageError(f"{what} raised {describe(error)}{hint}") from error
+
+
+def torch_hint(error: BaseException, kind: str) -> str:
+    """Advice for an error that looks as if PyTorch code had been given no tensors."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    lacks_method = isinstance(error, AttributeError) and hasattr(tensor, error.name or "")
+    frames = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    in_library = any(name.partition(".")[0] in ("torch", "triton") for name in frames)
+    if tensor and (lacks_method or in_library or re.search("Tensor|torch", str(error))):
+        return (
+            f'. If it is written for PyTorch, say pk.{kind}(..., arrays="torch"), or use pk.bench'
+        )
+    return ""

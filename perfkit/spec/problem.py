@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, get_args
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from perfkit.dtypes import Unit
 from perfkit.errors import require, unknown
-from perfkit.spec.terms import Unit
+from perfkit.spec.terms import UNITS, Default, Library
 from perfkit.spec.tolerance import Tolerance, as_tolerance
 
-UNITS = get_args(Unit)
+UNIT_OF_THE_TYPES = cast(Unit, Default("fp32"))
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Problem:
 
     inputs(rng, **shape): named NumPy arrays and scalars.
     reference(**inputs): the true answer, from floats widened to float64. One array is named `out`.
-    flops(**shape): the operations. They are never guessed.
+    flops(**shape): the operations. They are never guessed, though PyTorch may count them.
     bytes(**shape, **inputs): the traffic; by default the inputs plus the outputs, each once.
     outputs: a type or an `Output` for all of them, a dict of those by name, or a function of the
         shape that gives either.
@@ -42,7 +43,10 @@ class Problem:
     identical: all variants must give the same bits.
     ranks: how many streams a variant that names `streams` gets.
     homes: the rank of each array that is not rank 0's. With `devices`, it lies on that one's card.
-    unit: the measured compute roof that applies: "fp32", "bf16", "int8" or "none".
+    unit: the compute roof that applies: "fp64", "fp32", "tf32", "bf16", "fp8", "int8" or "none". By
+        default it follows the types.
+    arrays: with "torch", all of these functions, and the variants, take and give tensors. They run
+        on the device, and PyTorch's generators are seeded for `inputs`.
     """
 
     name: str
@@ -60,7 +64,8 @@ class Problem:
     identical: bool = False
     ranks: int = 1
     homes: Mapping[str, int] = field(default_factory=dict)
-    unit: Unit = "fp32"
+    unit: Unit = UNIT_OF_THE_TYPES
+    arrays: Literal["numpy", "torch"] = "numpy"
 
     def __post_init__(self) -> None:
         require(isinstance(self.name, str) and bool(self.name), "A problem's name must be text.")
@@ -81,8 +86,14 @@ class Problem:
         require(np.iterable(names), f"inplace must name inputs, such as ['x'], not {names!r}.")
         if self.unit not in UNITS:
             raise unknown("unit", self.unit, UNITS)
+        if self.arrays not in ("numpy", "torch"):
+            raise unknown("kind of arrays", self.arrays, ("numpy", "torch"))
         object.__setattr__(self, "inplace", tuple(names))
         object.__setattr__(self, "tolerance", as_tolerance(self.tolerance))
+
+    @property
+    def library(self) -> Library:
+        return "torch" if self.arrays == "torch" else "numba"
 
     def part(self, name: str) -> str:
         """How messages name one of its functions."""

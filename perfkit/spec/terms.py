@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict, get_args
 
+from perfkit.dtypes import Unit
+
 DeviceKind = Literal["gpu", "cpu"]
 Mode = Literal["solo", "batched", "warm", "cold"]
 Clock = Literal["graph", "held", "host"]
@@ -10,8 +12,6 @@ Role = Literal["kernel", "peer", "probe"]
 Status = Literal["ok", "failed", "skipped"]
 # A library is named by the arrays that it takes. On the CPU, "numba" means NumPy's.
 Library = Literal["numba", "cupy", "torch"]
-# A unit names the compute roof that applies. With "none", only the memory roofs do.
-Unit = Literal["fp32", "bf16", "int8", "none"]
 # A shape's values are numbers or text.
 Shape = dict[str, Any]
 
@@ -21,6 +21,13 @@ MODES = (*HOST_MODES, *GPU_MODES)
 # These two are in order of preference: a row uses the first mode and clock that it has.
 HEADLINE_MODES = MODES[::-1]
 CLOCKS: tuple[Clock, ...] = get_args(Clock)
+UNITS: tuple[Unit, ...] = get_args(Unit)
+# The harness passes these to a variant that names them, so no array can have such a name.
+RESERVED = ("stream", "streams")
+
+
+class Default(str):
+    """The value of a setting that the user left alone, and that may so follow from the problem."""
 
 
 class Conditions(TypedDict, total=False):

@@ -1,13 +1,58 @@
 """How far an output may lie from the reference, element by element."""
 
+import functools
 import math
 import numbers
 from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from perfkit import arrays
+from perfkit.arrays import Array
 from perfkit.errors import require
-from perfkit.threads import map_slices
+
+# The typical magnitude is estimated from about this many elements.
+SAMPLE = 1 << 16
+
+
+def sizes(values: Array) -> Array:
+    """Magnitudes in float64, with 0 for NaN and infinities: those must be matched exactly."""
+    magnitudes = abs(arrays.cast(values, np.float64))
+    return arrays.namespace(values).nan_to_num(magnitudes, nan=0.0, posinf=0.0)
+
+
+def sample(values: Array) -> np.ndarray:
+    """Evenly spaced elements, on the host. The step is odd, so that it visits every column."""
+    return arrays.to_numpy(values.reshape(-1)[:: arrays.count(values) // SAMPLE | 1])
+
+
+class Scale:
+    """Statistics of an array's magnitudes. Each is computed in slices, when first needed."""
+
+    def __init__(self, values: Array) -> None:
+        self._flat = values.reshape(-1)
+
+    @functools.cached_property
+    def peak(self) -> float:
+        peaks = arrays.map_slices(lambda part: float(sizes(self._flat[part]).max()), self._flat)
+        return max(peaks, default=0.0)
+
+    @functools.cached_property
+    def rms(self) -> float:
+        if not (peak := self.peak):
+            return 0.0
+
+        def squares(part: slice) -> float:
+            return float(((sizes(self._flat[part]) / peak) ** 2).sum())
+
+        return peak * math.sqrt(sum(arrays.map_slices(squares, self._flat)) / len(self._flat))
+
+    @functools.cached_property
+    def typical(self) -> float:
+        """The median of the distinct non-zero magnitudes. A mask's constant counts only once."""
+        fraction, exponent = np.frexp(sizes(sample(self._flat)))
+        distinct = np.unique(np.ldexp(np.trunc(fraction * 2**20) / 2**20, exponent))
+        return float(np.median(distinct[distinct > 0])) if distinct.any() else 0.0
 
 
 @dataclass(frozen=True)
@@ -34,17 +79,13 @@ class Tolerance:
         return " + ".join(f"{value:g}{unit}" for unit, value in terms.items() if value) or "exact"
 
     def allowed(self, expected: np.ndarray) -> np.ndarray:
-        if self == Tolerance():
-            return np.zeros(expected.shape)
-        size = sizes(expected)
-        shared = self.atol
-        if self.rms:
-            shared += self.rms * rms(size)
-        if self.peak:
-            shared += self.peak * size.max(initial=0)
-        size *= self.rtol
-        size += shared
-        return size
+        return self.rtol * sizes(expected) + self.shared(Scale(expected))
+
+    def shared(self, scale: Scale) -> float:
+        """The part of the allowed error that is the same for every element of an output."""
+        of_rms = self.rms * scale.rms if self.rms else 0.0
+        of_peak = self.peak * scale.peak if self.peak else 0.0
+        return self.atol + of_rms + of_peak
 
 
 def as_tolerance(value: "Tolerance | float | None") -> Tolerance | None:
@@ -52,19 +93,3 @@ def as_tolerance(value: "Tolerance | float | None") -> Tolerance | None:
     if value is None or isinstance(value, Tolerance):
         return value
     return Tolerance(rtol=value, rms=value)
-
-
-def sizes(expected: np.ndarray) -> np.ndarray:
-    """Magnitudes, with 0 for NaN and infinities: those must be matched, not approached."""
-    size = np.abs(expected, dtype=np.float64)
-    size[~np.isfinite(size)] = 0
-    return size
-
-
-def rms(size: np.ndarray) -> float:
-    peak = size.max(initial=0)
-    if not peak:
-        return 0.0
-    flat = size.reshape(-1)
-    squares = map_slices(lambda part: np.square(flat[part] / peak).sum(), flat.size)
-    return float(peak * np.sqrt(sum(squares) / flat.size))

@@ -6,13 +6,15 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from numpy.typing import DTypeLike
 
+from perfkit.dtypes import Unit
 from perfkit.errors import require, unknown
 from perfkit.spec import calls
-from perfkit.spec.terms import Library, Role
+from perfkit.spec.adapter import Adapter
+from perfkit.spec.terms import UNITS, Default, Library, Role
 from perfkit.spec.tolerance import Tolerance, as_tolerance
 
 Arrays = Literal["numba", "numpy", "cupy", "torch", "triton"]
@@ -24,6 +26,7 @@ LIBRARIES: dict[Arrays, Library] = {
     "triton": "torch",
 }
 ROLES = get_args(Role)
+ARRAYS_OF_THE_PROBLEM = cast(Arrays, Default("numba"))
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Variant:
         no output, it returns its result. If it has an attribute `bind`, the harness calls that with
         the same arguments, untimed, and times the callable that it returns.
     arrays: whose arrays and streams it takes: "numba" (NumPy's on the CPU), "cupy", or "torch",
-        which "triton" also means.
+        which "triton" also means. For a PyTorch problem, the default is "torch".
     role: "kernel", "peer" (another library), or "probe" (does part of the work, and never wins).
     pdl: its launches may overlap through programmatic dependent launch.
     prepare(**inputs): untimed. Gives a dict of NumPy arrays, scalars and `Scratch` that join the
@@ -51,6 +54,7 @@ class Variant:
     supports(**shape): False or a reason where it cannot run. It gets `card`, and whether the
         ranks' cards have `peer_access`, if it names those.
     tolerance: its own, which every report shows.
+    unit: its own compute roof, such as "tf32" for a float32 product on the tensor cores.
     bytes(**shape, **inputs): what a probe moves.
     faulty: it is an example of a fault, so passing the gate is the error.
     about: what reports say of it; by default the function's docstring.
@@ -59,13 +63,14 @@ class Variant:
     fn: Callable[..., Any]
     _: KW_ONLY
     name: str = field(default="", metadata={"fingerprint": False})
-    arrays: Arrays = "numba"
+    arrays: Arrays = ARRAYS_OF_THE_PROBLEM
     role: Role = "kernel"
     pdl: bool = False
     prepare: Callable[..., Mapping[str, Any]] | None = None
     kernels: Callable[..., Iterable[Any]] | None = None
     supports: Callable[..., bool | str | None] | None = None
     tolerance: Tolerance | float | None = None
+    unit: Unit | None = None
     bytes: Callable[..., float] | None = None
     faulty: bool = False
     about: str = field(default="", metadata={"fingerprint": False})
@@ -81,6 +86,8 @@ class Variant:
             raise unknown("kind of arrays", self.arrays, LIBRARIES)
         if self.role not in ROLES:
             raise unknown("role", self.role, ROLES)
+        if self.unit and self.unit not in UNITS:
+            raise unknown("unit", self.unit, UNITS)
         for part in ("prepare", "kernels", "supports", "bytes"):
             value = getattr(self, part)
             require(value is None or callable(value), f"`{part}` of {name!r} must be a function.")
@@ -113,17 +120,18 @@ def as_variant(value: Any, name: str = "") -> Variant:
     return dataclasses.replace(value, name=name) if name else value
 
 
-def checked_variants(variants: object) -> list[Variant]:
-    def flatten(value: object) -> list[Variant]:
-        if isinstance(value, Mapping):
-            for name in value:
-                require(isinstance(name, str) and bool(name), f"{name!r} is no name for a variant.")
-            return [as_variant(each, name) for name, each in value.items()]
-        if isinstance(value, Iterable) and not callable(value) and not isinstance(value, str):
-            return [variant for each in value for variant in flatten(each)]
-        return [as_variant(value)]
+def flattened(value: object) -> list[Variant]:
+    if isinstance(value, Mapping):
+        for name in value:
+            require(isinstance(name, str) and bool(name), f"{name!r} is no name for a variant.")
+        return [as_variant(each, name) for name, each in value.items()]
+    if isinstance(value, Iterable) and not callable(value) and not isinstance(value, str):
+        return [variant for each in value for variant in flattened(each)]
+    return [as_variant(value)]
 
-    found = flatten(variants)
+
+def checked_variants(variants: object) -> list[Variant]:
+    found = flattened(variants)
     require(bool(found), "No variants were given.")
     names = [variant.name for variant in found]
     for name in names:
@@ -167,6 +175,8 @@ def grid(variant: Variant | Callable[..., Any], **axes: Iterable[object]) -> lis
         chosen = dict(zip(values, combination, strict=True))
         parts = {p: getattr(base, p) for p in ("fn", "prepare", "kernels", "supports", "bytes")}
         changes = {part: fix(fn, chosen) for part, fn in parts.items() if fn is not None}
+        if isinstance(base.fn, Adapter):
+            changes |= base.fn.settings_for(chosen) or {}
         label = ", ".join(f"{axis}={value}" for axis, value in chosen.items())
         found.append(dataclasses.replace(base, name=f"{base.name}({label})", **changes))
     return found

@@ -44,8 +44,11 @@ def test_roof_kernels_do_the_work_that_they_are_credited_with():
     assert out[0] == sum(range(utility_kernels.CHAINS)) + 2 * utility_kernels.FMAS_PER_STEP
 
 
-@pytest.mark.parametrize("loop", [tensor_roof.warp_loop, tensor_roof.warpgroup_loop])
-@pytest.mark.parametrize("unit", tensor_roof.UNITS)
+@pytest.mark.parametrize(
+    ("loop", "unit"),
+    [(tensor_roof.warp_loop, unit) for unit in tensor_roof.UNITS]
+    + [(tensor_roof.warpgroup_loop, unit) for unit in tensor_roof.WARPGROUP_UNITS],
+)
 def test_each_step_of_a_tensor_loop_adds_products_of_varied_bits(loop, unit, monkeypatch):
     monkeypatch.setattr(tensor_roof, "CHAINS", 1)
     monkeypatch.setattr(tensor_roof, "THREADS", 32 if loop is tensor_roof.warp_loop else 128)

@@ -1,22 +1,25 @@
 """Joins a variant to a case on a device: which arguments it takes, and how it is called."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import numpy as np
-
+from perfkit.arrays import is_array
 from perfkit.device.base import Job
 from perfkit.driver import Work
 from perfkit.errors import require
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.staging import Buffers, DeviceInputs, Operand, OperandKind
-from perfkit.spec import Scratch, Variant, calls
+from perfkit.spec import Adapter, Scratch, Variant, Weight, calls
 
 
 def argument_names(case: Case, variant: Variant, prepared: Mapping[str, object]) -> list[str]:
     """What the variant takes. It raises UsageError where that cannot be served."""
     what = variant.part()
-    inplace = case.problem.inplace
+    if isinstance(variant.fn, Adapter):
+        fresh = [name for name in case.outputs if name not in case.inplace]
+        return variant.fn.names([*case.inputs, *prepared], fresh, list(case.keys))
+    inplace = case.inplace
     offered = [*case.inputs, *prepared, *case.outputs]
     names = calls.taken(variant.fn, what, offered, [*case.keys, "stream", "streams"])
     if variant.role != "probe":
@@ -46,11 +49,12 @@ class Binding:
         self.operands = {
             name: inputs.operand(name, variant, prepared)
             for name in self._names
-            if name in case.outputs or isinstance(values.get(name), np.ndarray | Scratch)
+            if name in case.outputs or _gets_buffers(case, values.get(name), name in prepared)
         }
         self.scalars = {k: values[k] for k in self._names if k in values and k not in self.operands}
         returned = [] if self.is_probe else [k for k in case.outputs if k not in self.operands]
-        self.returned = {name: inputs.operand(name, variant, prepared) for name in returned}
+        self.returned = {name: inputs.returned(name) for name in returned}
+        self._needs_grad = [k for k in self.operands if getattr(values.get(k), "requires_grad", 0)]
 
     def calls(self, buffers: Buffers, copies: int) -> list[Work]:
         """A launch on each copy of the buffers, with all that can be done ahead already done."""
@@ -71,7 +75,21 @@ class Binding:
         if bind_copies:
             return bind_copies(arguments, copies)
         bind = getattr(fn, "bind", functools.partial(functools.partial, fn))
+        if self._needs_grad and library == "torch":
+            return [self._with_fresh_grads(bind, arguments(copy)) for copy in range(copies)]
         return [bind(**arguments(copy)) for copy in range(copies)]
+
+    def _with_fresh_grads(self, bind: Callable[..., Work], arguments: dict[str, Any]) -> Work:
+        """Autograd adds to `.grad`, so each launch must start without one."""
+        leaves = [arguments[name].requires_grad_() for name in self._needs_grad]
+        launch = bind(**arguments)
+
+        def call() -> object:
+            for leaf in leaves:
+                leaf.grad = None
+            return launch()
+
+        return call
 
     def of_kind(self, *kinds: OperandKind) -> list[Operand]:
         return [operand for operand in self.operands.values() if operand.kind in kinds]
@@ -84,6 +102,12 @@ class Binding:
             for target, source, size in firsts
             for copy in range(copies)
         ]
+
+
+def _gets_buffers(case: Case, value: object, is_prepared: bool) -> bool:
+    if is_prepared:
+        return is_array(value) or isinstance(value, Scratch | Weight)
+    return case.is_operand(value)
 
 
 class SingleLaunch:

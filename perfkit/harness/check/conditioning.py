@@ -1,13 +1,16 @@
 """Learns how a problem amplifies rounding errors, by running its reference on nudged inputs."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from perfkit import arrays
+from perfkit.arrays import Array
 from perfkit.errors import UsageError
 from perfkit.spec.tolerance import sizes
 
-Arrays = Mapping[str, np.ndarray]
+Arrays = Mapping[str, Array]
 TRIALS = 3
 # All elements are nudged by this share, which is far under float32's eps and far over float64's.
 NUDGE = 2.0**-32
@@ -15,40 +18,90 @@ NUDGE = 2.0**-32
 PUSH = 2.0**-12
 
 
-def estimate(
-    reference: Callable[[Arrays], Arrays], floats: Arrays, expected: Arrays, seed: int
-) -> dict[str, tuple[np.ndarray, float]]:
-    """For each output, returns its elements' sensitivity, and about how many terms each has.
+class Conditioning:
+    """Estimates that only grow as they are refined, so a variant that fits them early is right.
 
-    The sensitivity is how far an element moves per relative change of all the `floats`.
+    sensitivity: how far each element of each output moves per relative change of all the `floats`.
+    terms: about how many input elements reach one element of each output.
     """
-    rng = np.random.default_rng(seed)
 
-    def movement(replaced: Arrays) -> Arrays:
+    def __init__(
+        self, reference: Callable[[Arrays], Arrays], floats: Arrays, expected: Arrays, seed: int
+    ) -> None:
+        self._floats = {name: array for name, array in floats.items() if arrays.count(array)}
+        self._expected = expected
+        self._rng = np.random.default_rng(seed)
+        self._reference = reference
+        self.sensitivity: dict[str, Array] = {}
+        self.terms = dict.fromkeys(expected, 1.0)
+        self.is_complete = not self._floats
+
+    def refine(self) -> None:
+        """The first call runs the reference once, which may suffice. The second does the rest."""
+        if not self.sensitivity:
+            self._nudge_all()
+            return
+        for trial in range(TRIALS):
+            if trial:
+                self._nudge_all()
+            self._push_one()
+        self.is_complete = True
+
+    def _nudge_all(self) -> None:
+        nudged = {name: self._nudged(array) for name, array in self._floats.items()}
+        for name, moved in self._movement(nudged).items():
+            moved /= NUDGE
+            if name in self.sensitivity:
+                arrays.namespace(moved).maximum(moved, self.sensitivity[name], out=moved)
+            self.sensitivity[name] = moved
+
+    def _nudged(self, array: Array) -> Array:
+        flat = arrays.float64_copy(array).reshape(-1)
+        seed = int(self._rng.integers(1 << 31))
+
+        def nudge(part: slice) -> None:
+            flat[part] *= 1 + NUDGE * _uniform(flat[part], seed + part.start)
+
+        arrays.map_slices(nudge, flat)
+        return flat.reshape(array.shape)
+
+    def _push_one(self) -> None:
+        """If one input reaches r outputs, then an output is reached by r x inputs / outputs."""
+        name, largest = max(self._floats.items(), key=lambda item: arrays.count(item[1]))
+        flat = arrays.float64_copy(largest).reshape(-1)
+        flat[int(self._rng.integers(len(flat)))] *= 1 + PUSH
+        for output, moved in self._movement({name: flat.reshape(largest.shape)}).items():
+            reached = int(arrays.namespace(moved).count_nonzero(moved))
+            self.terms[output] = max(self.terms[output], reached * len(flat) / max(len(moved), 1))
+
+    def _movement(self, replaced: Arrays) -> dict[str, Array]:
+        """How far each output's elements move, as a flat array."""
         try:
-            moved = reference(replaced)
-        except UsageError:  # The reference insists on something that the nudge broke.
-            moved = expected
-        with np.errstate(all="ignore"):
-            return {
-                name: sizes(np.subtract(moved.get(name, before), before, dtype=np.float64))
-                if moved.get(name, before).shape == before.shape
-                else np.zeros(before.shape)
-                for name, before in expected.items()
-            }
+            moved = self._reference(replaced)
+        except (UsageError, MemoryError):  # It insists on something that the nudge broke.
+            moved = {}
+        return {name: _distance(moved.get(name, old), old) for name, old in self._expected.items()}
 
-    wide = {name: array.astype(np.float64) for name, array in floats.items() if array.size}
-    sensitivity = {name: np.zeros(before.shape) for name, before in expected.items()}
-    terms = dict.fromkeys(expected, 1.0)
-    for _ in range(TRIALS if wide else 0):
-        nudged = {k: v * (1 + NUDGE * rng.uniform(-1, 1, v.shape)) for k, v in wide.items()}
-        for name, moved in movement(nudged).items():
-            np.maximum(sensitivity[name], moved / NUDGE, out=sensitivity[name])
-        # If one input reaches r outputs, then an output is reached by r x inputs / outputs.
-        largest = max(wide, key=lambda name: wide[name].size)
-        pushed = wide[largest].copy()
-        pushed.flat[rng.integers(pushed.size)] *= 1 + PUSH
-        for name, moved in movement({largest: pushed}).items():
-            reached = np.count_nonzero(moved) * pushed.size / max(moved.size, 1)
-            terms[name] = max(terms[name], reached)
-    return {name: (sensitivity[name], terms[name]) for name in expected}
+
+def _uniform(like: Array, seed: int) -> Array:
+    """Random numbers from -1 to 1, made where `like` lies."""
+    xp = arrays.namespace(like)
+    if xp is np:
+        return np.random.default_rng(seed).uniform(-1, 1, len(like))
+    generator = xp.Generator(like.device).manual_seed(seed)
+    return xp.empty_like(like).uniform_(-1, 1, generator=generator)
+
+
+def _distance(new: Array, old: Array) -> Array:
+    after = (new if new.shape == old.shape else old).reshape(-1)
+    before = old.reshape(-1)
+    xp = arrays.namespace(old)
+    distance = xp.empty_like(before, dtype=xp.float64)
+    widened = functools.partial(arrays.cast, dtype=np.float64)
+
+    @np.errstate(all="ignore")
+    def subtract(part: slice) -> None:
+        distance[part] = sizes(widened(after[part]) - widened(before[part]))
+
+    arrays.map_slices(subtract, before)
+    return distance

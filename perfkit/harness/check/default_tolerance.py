@@ -5,8 +5,10 @@ import math
 import ml_dtypes
 import numpy as np
 
-from perfkit.dtypes import FLOATS
-from perfkit.spec.tolerance import rms
+from perfkit import arrays
+from perfkit.arrays import Array
+from perfkit.dtypes import BFLOAT16, FLOATS, eps
+from perfkit.spec.tolerance import Scale
 
 # An element may be off by this many eps of its true value. That leaves room for fast intrinsics,
 # since exp(x) loses about |x| eps.
@@ -25,48 +27,41 @@ MAX_CONDITION = 512
 MAX_CONDITION_16_BIT = 2
 # Adding more terms than this one after another, in float32, earns no wider tolerance.
 MAX_TERMS = 1 << 20
-# The typical output is estimated from about this many elements.
-SAMPLE = 1 << 16
 
 
-def typical(size: np.ndarray) -> float:
-    """The median of the distinct non-zero magnitudes. A mask's constant counts only once."""
-    fraction, exponent = np.frexp(size.reshape(-1)[:: size.size // SAMPLE | 1])
-    distinct = np.unique(np.ldexp(np.trunc(fraction * 2**20) / 2**20, exponent))
-    return float(np.median(distinct[distinct > 0])) if distinct.any() else 0.0
+def usual_magnitude(scale: Scale) -> float:
+    """The magnitude of the terms behind an output, for a problem that does not declare it."""
+    return min(scale.rms, OUTLIER * scale.typical)
 
 
-def _working(dtype: np.dtype) -> np.finfo:
-    return np.finfo(FLOATS[dtype].accumulator)
-
-
-def default_allowed(size: np.ndarray, dtype: np.dtype, magnitude: np.ndarray | None) -> np.ndarray:
-    """The error allowed for outputs of magnitude `size`, whose terms have `magnitude`, if known."""
-    own = ml_dtypes.finfo(dtype)
-    working = _working(dtype)
-    terms = min(rms(size), OUTLIER * typical(size)) if magnitude is None else magnitude
-    allowed = EPS_OF_VALUE * float(working.eps) * size
-    allowed += EPS_OF_TERMS * float(working.eps) * terms + float(working.tiny)
+def default_allowed(size: Array, dtype: np.dtype, magnitude: Array | float) -> Array:
+    """The error allowed for outputs of magnitude `size`, whose terms have `magnitude`."""
+    working = FLOATS[dtype].accumulator
+    relative = EPS_OF_VALUE * eps(working)
+    smallest = float(np.finfo(working).tiny)
     if dtype.itemsize < 4:
-        allowed += ROUNDINGS * float(own.eps) * size + float(own.smallest_subnormal)
-    return allowed
+        # No kernel keeps its partial results in 8 bits, so such an output is rounded only once.
+        relative += (ROUNDINGS if dtype.itemsize == 2 else 1) * eps(dtype)
+        smallest += float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    return relative * size + (EPS_OF_TERMS * eps(working) * magnitude + smallest)
 
 
 def conditioned_extra(
-    size: np.ndarray, dtype: np.dtype, sensitivity: np.ndarray, terms: float
-) -> np.ndarray:
+    size: Array, dtype: np.dtype, rms: float, sensitivity: Array, typical: float, terms: float
+) -> Array:
     """What cancellation and long sums add to the default.
 
     An honest kernel gives the exact answer for inputs that are off by a few eps. That moves each
     output by as many eps of its `sensitivity`. The errors grow with the square root of `terms`.
+    `rms` is that of the whole output, and `typical` is its typical sensitivity.
     """
-    usual = typical(sensitivity)
+    xp = arrays.namespace(size)
     # Each element's sensitivity comes from a few random trials, so it may be low by chance.
-    moved = np.maximum(sensitivity, np.where(sensitivity > 0, usual, 0))
-    scale = size + max(rms(size), usual if terms >= REDUCTION else 0)
+    moved = xp.where(sensitivity > 0, sensitivity.clip(min=typical), 0.0)
+    scale = size + max(rms, typical if terms >= REDUCTION else 0)
     count = max(EPS_OF_TERMS, 2 * math.sqrt(min(terms, MAX_TERMS)))
-    extra = count * float(_working(dtype).eps) * np.clip(moved, size, MAX_CONDITION * scale)
+    extra = count * eps(FLOATS[dtype].accumulator) * moved.clip(size, MAX_CONDITION * scale)
     if dtype.itemsize < 4:
-        beyond = np.clip(moved - size, 0, MAX_CONDITION_16_BIT * (size + rms(size)))
-        extra += ROUNDINGS * float(ml_dtypes.finfo(dtype).eps) * beyond
+        beyond = xp.minimum((moved - size).clip(min=0), MAX_CONDITION_16_BIT * (size + rms))
+        extra += ROUNDINGS * eps(dtype if dtype.itemsize == 2 else BFLOAT16) * beyond
     return extra

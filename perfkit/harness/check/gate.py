@@ -8,8 +8,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
+from perfkit.arrays import Array
 from perfkit.harness.check.binding import Binding, SingleLaunch
 from perfkit.harness.check.clock_choice import choose_clock
 from perfkit.harness.check.judge import Fault, differing
@@ -18,7 +17,7 @@ from perfkit.harness.check.verifier import Verifier
 from perfkit.runs.records import GateMetrics
 from perfkit.spec import Clock, Variant
 
-Outputs = Mapping[str, np.ndarray]
+Outputs = Mapping[str, Array]
 # A variant must be far slower on this many new draws in a row before it counts as remembering.
 LOOKUP_DRAWS = 5
 
@@ -85,36 +84,41 @@ class Gate:
         scratch = [each.binding.loads(buffers, 1, "scratch") for each in (other, timed)]
         self.device.copy(scratch[0] + scratch[1])
 
-        # 1. The first draw must be right.
-        _, other_result = self._launch(other.binding)
+        # 1. The first draw must be right. Triton's autotuner repeats its first call on the same
+        # arguments, so if those are updated in place, that call does not count.
+        if variant.library == "torch" and self._other.case.inplace:
+            self._launch(other.binding)
+        other_result = other.results(self._launch(other.binding)[1])
         other_outputs = other.read(buffers, 0, other_result)
         other_metrics = other.judge(other_outputs)
-        other.accept(buffers, other_result)
+        other.accept(buffers, other_result, other_outputs)
         repeated_us = self._warm_launch_us(other.binding)
 
         # 2. So must the second, at the same addresses.
-        host_us, result = self._launch(timed.binding)
+        host_us, returned = self._launch(timed.binding)
+        result = timed.results(returned)
         outputs = timed.read(buffers, 0, result)
         metrics = _judge_new_draw(timed, outputs, other_outputs, other_metrics)
         if not timed.binding.is_probe:
             self._compare_bits(timed, outputs, metrics)
-        timed.accept(buffers, result)
+        timed.accept(buffers, result, outputs)
 
         # 3. A result at the same address both times lies in memory that the variant keeps. Any
         # other returns to a pool, where the next variant could find the answer, so it is
         # overwritten with sentinels ("poisoned").
-        earlier = other.results(other_result)
-        later = timed.results(result)
-        timed.kept = {name for name in later if later[name].address == earlier[name].address}
+        timed.kept = {name for name in result if result[name].address == other_result[name].address}
         other.kept = timed.kept
         fills = other.poison_fills(buffers, [other_result]) + timed.poison_fills(buffers, [result])
         self.device.copy(fills)
         self.device.synchronize()
+        del returned, result, other_result  # They may take gigabytes.
 
         # 4. It must neither rely on an earlier answer, nor look one up. Draws with different scalar
         # arguments may honestly differ in their work, so their times are not compared.
         self._launch_over_old_answer(other)
-        if _far_slower(host_us, repeated_us) and timed.binding.scalars == other.binding.scalars:
+        if _far_slower(host_us, repeated_us) and repr(timed.binding.scalars) == repr(
+            other.binding.scalars
+        ):
             self._rule_out_lookup(timed.binding)
 
         # 5. The best clock is one by which it is still right.
@@ -142,7 +146,7 @@ class Gate:
 
     def _launch_over_old_answer(self, verifier: Verifier) -> None:
         """A sample's later launches find an answer in the outputs, and must not rely on it."""
-        self.device.copy(verifier.binding.loads(self._buffers, 1, "input", "inplace"))
+        self.device.copy(verifier.binding.loads(self._buffers, 1, "input", "inplace", "state"))
         launch = SingleLaunch(verifier.binding, self._buffers)
         self.device.time_host(launch)
         try:

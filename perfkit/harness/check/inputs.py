@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from perfkit import dtypes
+from perfkit import arrays, dtypes
 from perfkit.errors import UsageError, describe, require
-from perfkit.spec import Problem, Scratch, Shape, shape_text
+from perfkit.spec import RESERVED, DeviceKind, Problem, Scratch, Shape, shape_text
 
-RESERVED = ("stream", "streams")
 # Each of the generator's common methods takes its size at this position.
 SIZE_POSITIONS = {"standard_normal": 0, "random": 0, "normal": 2, "uniform": 2, "integers": 2}
 
@@ -37,7 +36,9 @@ class BoundedGenerator(np.random.Generator):
         return bounded
 
 
-def checked_values(values: Any, what: str, scratch: bool = False) -> dict[str, Any]:
+def checked_values(
+    values: Any, what: str, scratch: bool = False, tensors: bool = False
+) -> dict[str, Any]:
     """Checks named arrays and scalars. The arrays come back read-only, so that none can change."""
     require(isinstance(values, Mapping), f"{what} must return a dict of names to arrays.")
     checked = {}
@@ -49,6 +50,9 @@ def checked_values(values: Any, what: str, scratch: bool = False) -> dict[str, A
             require(dtypes.is_supported(value.dtype), refusal)
             value = np.atleast_1d(value).view()
             value.flags.writeable = False
+        elif arrays.is_tensor(value):
+            advice = 'Say pk.Problem(..., arrays="torch"), or use pk.bench.'
+            require(tensors, f"{what} gave {name!r} as a Tensor. {advice}")
         else:
             allowed = (numbers.Real, np.generic, str, *([Scratch] if scratch else []))
             refusal = f"{what} gave {name!r} as a {type(value).__name__}."
@@ -58,15 +62,24 @@ def checked_values(values: Any, what: str, scratch: bool = False) -> dict[str, A
 
 
 def draw_inputs(
-    problem: Problem, shape: Shape, seed: int | list[int], limit: float
+    problem: Problem, shape: Shape, seed: int | list[int], limit: float, kind: DeviceKind
 ) -> dict[str, Any]:
     rng = BoundedGenerator(np.random.PCG64(seed))
     rng.limit = limit
     what = f"{problem.part('inputs')} at {shape_text(shape)}"
-    try:
-        made = problem.inputs(rng, **shape)
-    except (UsageError, MemoryError):
-        raise
-    except Exception as error:
-        raise UsageError(f"{what} raised {describe(error)}") from error
-    return checked_values(made, what)
+
+    def draw() -> object:
+        try:
+            return problem.inputs(rng, **shape)
+        except (UsageError, MemoryError):
+            raise
+        except Exception as error:
+            raise UsageError(f"{what} raised {describe(error)}") from error
+
+    if problem.arrays != "torch":
+        return checked_values(draw(), what)
+    from perfkit.harness.check import tensors
+
+    device = tensors.device_of(kind)
+    with tensors.seeded(device, int(np.random.SeedSequence(seed).generate_state(1)[0])):
+        return tensors.checked_inputs(draw(), device, what)

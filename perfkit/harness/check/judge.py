@@ -1,19 +1,27 @@
-"""Decides whether outputs, already on the host, are right, and says where they are not."""
+"""Decides whether outputs are right, and says where they are not. It takes arrays or tensors."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
-from perfkit.dtypes import bits, is_float
+from perfkit import arrays
+from perfkit.arrays import Array, bits, cast
+from perfkit.dtypes import is_float
 from perfkit.errors import describe
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.layout import index_text, sentinel
+from perfkit.harness.check.reference import Bound
 from perfkit.runs.records import GateMetrics
 from perfkit.spec import Tolerance, calls
-from perfkit.threads import map_slices
+from perfkit.spec.tolerance import sizes
 
-Outputs = Mapping[str, np.ndarray]
+Outputs = Mapping[str, Array]
+# An error is a near miss if it is at most this many times the tolerance, or this share of a value.
+NEAR_MISS = 10
+NEAR_MISS_RELATIVE = 2e-6
 
 
 class Fault(Exception):
@@ -24,26 +32,45 @@ class Fault(Exception):
         self.metrics: GateMetrics = metrics or {}
 
 
+class Errors(NamedTuple):
+    """What a comparison found, in one slice of an output or in all of it.
+
+    ratio, largest: the worst error over its tolerance, and the largest error.
+    wrong: the count of elements beyond their tolerance. The other fields are about those.
+    first, allowed: the first one's flat index, and its tolerance.
+    finite, nonzero: whether any of them is.
+    relative: their median relative error.
+    """
+
+    ratio: float
+    largest: float
+    wrong: int = 0
+    first: int = -1
+    allowed: float = 0.0
+    finite: bool = False
+    nonzero: bool = False
+    relative: float = 0.0
+
+
 def judge(case: Case, outputs: Outputs, tolerance: Tolerance | None) -> GateMetrics:
     """Returns the metrics of right outputs. For wrong ones, it raises a Fault that carries them."""
     for name, got in outputs.items():
         # If the check admits several answers, a narrow integer may rightly equal its sentinel.
         exact = not (case.problem.check or (tolerance and tolerance != Tolerance()))
-        sentinel_tells = exact or is_float(got.dtype) or got.dtype.itemsize >= 4
-        if sentinel_tells and name not in case.problem.inplace:
+        sentinel_tells = exact or is_float(arrays.dtype_of(got)) or got.dtype.itemsize >= 4
+        if sentinel_tells and name not in case.inplace:
             _require_written(name, got, case.expected.get(name))
     metrics: GateMetrics = {}
     reason = None
     if case.problem.check:
         reason = _own_check(case, outputs)
-    else:
-        for name, got in outputs.items():
-            found, ratio, error = _compare(case, name, got, tolerance, conditioned=False)
-            if found and tolerance is None and is_float(got.dtype):
-                found, ratio, error = _compare(case, name, got, None, conditioned=True)
-            metrics["error_ratio"] = max(ratio, metrics.get("error_ratio") or 0.0)
-            metrics["max_error"] = max(error, metrics.get("max_error") or 0.0)
-            reason = reason or found
+    elif outputs:
+        found = {name: _errors(case, name, got, tolerance) for name, got in outputs.items()}
+        metrics["error_ratio"] = max(errors.ratio for errors in found.values())
+        metrics["max_error"] = max(errors.largest for errors in found.values())
+        if name := next((name for name in found if found[name].wrong), ""):
+            reason = _refusal(case, name, outputs[name], found[name])
+            reason += _verdict(metrics["error_ratio"] or 0.0, _passing_tolerance(case, outputs))
     if observe := case.problem.observe:
         what = case.problem.part("observe")
         try:
@@ -58,25 +85,36 @@ def judge(case: Case, outputs: Outputs, tolerance: Tolerance | None) -> GateMetr
 
 def differing(outputs: Outputs, others: Outputs) -> tuple[int, str]:
     """How many elements differ in their bits, and the first of them."""
-    count = 0
+    total = 0
     first = ""
     for name, got in outputs.items():
-        differs = bits(got) != bits(others[name])
-        count += int(np.count_nonzero(differs))
+        count, at = arrays.differing_bits(got, others[name])
+        total += count
         if count and not first:
-            first = name + index_text(int(differs.argmax()), got.shape)
-    return count, first
+            first = name + index_text(at, got.shape)
+    return total, first
 
 
-def _count(wrong: np.ndarray, name: str, shape: tuple[int, ...], verb: str) -> str:
-    first = index_text(int(wrong.argmax()), shape)
-    count = np.count_nonzero(wrong)
-    return f"{count:,} of {wrong.size:,} elements of {name!r} {verb}, first at {first}"
+def _count(count: int, first: int, name: str, output: Array, verb: str) -> str:
+    whole = f"{arrays.count(output):,} elements of {name!r}"
+    return f"{count:,} of {whole} {verb}, first at {index_text(first, output.shape)}"
 
 
-def _require_written(name: str, got: np.ndarray, want: np.ndarray | None) -> None:
-    if (unwritten := bits(got) == sentinel(got.dtype, want)).any():
-        raise Fault(_count(unwritten, name, got.shape, "are unwritten (or only added to)"))
+def _require_written(name: str, got: Array, want: Array | None) -> None:
+    dtype = arrays.dtype_of(got)
+    flat = bits(got).reshape(-1)
+
+    def unwritten(part: slice) -> Array:
+        expected = None if want is None else want.reshape(-1)[part]
+        marks = flat[part] == sentinel(dtype, expected, like=flat)
+        if expected is not None and is_float(dtype) and dtype.itemsize == 1:
+            # An 8-bit type has so few NaNs that a right one may be the sentinel.
+            marks &= abs(cast(expected, np.float64)) <= float(ml_dtypes.finfo(dtype).max)
+        return marks
+
+    count, first = arrays.marked(unwritten, flat)
+    if count:
+        raise Fault(_count(count, first, name, got, "are unwritten (or only added to)"))
 
 
 def _own_check(case: Case, outputs: Outputs) -> str | None:
@@ -96,60 +134,122 @@ def _own_check(case: Case, outputs: Outputs) -> str | None:
         return f"the problem's check raised {describe(error)}"
     if isinstance(answer, str):
         return f"the problem's check says: {answer}" if answer else None
-    if answer is None or np.asarray(answer).dtype == bool:
-        return None if answer is None or np.all(answer) else "the problem's check returned False"
+    if answer is None or (passes := arrays.to_numpy(answer)).dtype == bool:
+        return None if answer is None or passes.all() else "the problem's check returned False"
     return f"the problem's check returned a {type(answer).__name__}, not a bool, a reason or None"
 
 
-def _compare(
-    case: Case, name: str, got: np.ndarray, tolerance: Tolerance | None, conditioned: bool
-) -> tuple[str | None, float, float]:
-    """Why an output is wrong, if it is; its worst error over tolerance; and its largest error."""
-    shape = got.shape
-    got = got.reshape(-1)
-    want = case.expected[name].reshape(-1)
-    exact = not is_float(got.dtype) and (tolerance is None or tolerance == Tolerance())
-    allowed = np.zeros(got.size) if exact else case.allowed(name, tolerance, conditioned).ravel()
-    wrong = np.zeros(got.size, bool)
+def _errors(case: Case, name: str, got: Array, tolerance: Tolerance | None) -> Errors:
+    """Tries ever wider bounds, until one admits the output or none is left."""
+    native = None if tolerance else case.reference.native.get(name)
+    for bound in case.reference.bounds(name, arrays.dtype_of(got), tolerance):
+        errors = _compare(got, case.expected[name], bound, native)
+        if not errors.wrong:
+            break
+    return errors
+
+
+@np.errstate(all="ignore")
+def _distance(got: Array, want: Array) -> Array:
+    """Each element's error in float64. It is infinite where either value is NaN."""
+    xp = arrays.namespace(got)
+    dtype = arrays.dtype_of(got)
+    wide = cast(got, np.float64)
+    error = abs(wide - cast(want, np.float64))
+    if not is_float(dtype):  # float64 cannot tell all 64-bit integers apart.
+        return xp.where(got != want, error.clip(min=1e-300), 0.0)
+    return xp.nan_to_num(error, nan=math.inf, posinf=math.inf)
+
+
+@np.errstate(all="ignore")
+def _is_nearest(got: Array, want: Array) -> Array:
+    """Marks floats that are the true value rounded to their type, be that inf or NaN."""
+    dtype = arrays.dtype_of(got)
+    wide = cast(got, np.float64)
+    nearest = cast(cast(want, dtype), np.float64)
+    same = (wide == nearest) | ((wide != wide) & (nearest != nearest))
+    if dtype.itemsize == 1:  # Conversions to 8 bits usually saturate.
+        largest = float(ml_dtypes.finfo(dtype).max)
+        same |= wide == cast(want, np.float64).clip(-largest, largest)
+    return same
+
+
+def _compare(output: Array, expected: Array, bound: Bound, native: Array | None) -> Errors:
+    xp = arrays.namespace(output)
+    floats = is_float(arrays.dtype_of(output))
+    flat = output.reshape(-1)
 
     @np.errstate(all="ignore")
-    def worst_of(part: slice) -> tuple[float, float]:
-        error = np.abs(got[part].astype(np.float64) - want[part])
-        # This asks "not within" rather than "beyond", so that NaN is wrong.
-        beyond = got[part] != want[part] if exact else ~(error <= allowed[part])
-        if is_float(got.dtype) and beyond.any():
-            # No value of this type is nearer than the rounded truth, be that inf or NaN.
-            nearest = want[part].astype(got.dtype)
-            same = (got[part] == nearest) | (np.isnan(got[part]) & np.isnan(nearest))
-            error = np.where(same, 0, error)
-            beyond &= ~same
-        wrong[part] = beyond
-        error[np.isnan(error)] = np.inf
-        return np.fmax.reduce(error / allowed[part], initial=0), error.max()
+    def in_slice(part: slice) -> Errors:
+        got = flat[part]
+        want = expected.reshape(-1)[part]
+        error = _distance(got, want)
+        allowed = bound(part, sizes(want))
+        if (error > allowed).any():
+            for right in (want, None if native is None else native.reshape(-1)[part]):
+                if right is not None:
+                    error[_is_nearest(got, right) if floats else got == right] = 0
+        ratio = float(xp.nan_to_num(error / allowed, nan=0.0, posinf=math.inf).max())
+        wrong = error > allowed
+        if not wrong.any():
+            return Errors(ratio, float(error.max()))
+        at = arrays.first_true(wrong)
+        values = cast(got, np.float64)[wrong]
+        return Errors(
+            ratio,
+            float(error.max()),
+            wrong=len(values),
+            first=part.start + at,
+            allowed=float(allowed[at]),
+            finite=bool(xp.isfinite(values).any()),
+            nonzero=bool((values != 0).any()),
+            relative=float(xp.median(abs(values / cast(want, np.float64)[wrong] - 1))),
+        )
 
-    worst, largest = np.max([(0, 0), *map_slices(worst_of, got.size)], axis=0).tolist()
-    if not wrong.any():
-        return None, worst, largest
-    at = int(wrong.argmax())
-    values = f"{_number(got[at])} for {_number(want[at])}, allowed ±{allowed[at]:.2g}"
-    hint = _hint(got[wrong], want[wrong], got.size)
-    return f"{_count(wrong, name, shape, 'are wrong')}: {values}{hint}", worst, largest
+    slices = arrays.map_slices(in_slice, flat) or [Errors(0.0, 0.0)]
+    faulty = [each for each in slices if each.wrong] or slices
+    return faulty[0]._replace(
+        ratio=max(each.ratio for each in slices),
+        largest=max(each.largest for each in slices),
+        wrong=sum(each.wrong for each in faulty),
+        finite=any(each.finite for each in faulty),
+        nonzero=any(each.nonzero for each in faulty),
+        relative=float(np.median([each.relative for each in faulty])),
+    )
 
 
-def _number(value: Any) -> str:
+def _refusal(case: Case, name: str, got: Array, errors: Errors) -> str:
+    ours, true = (_element(each, errors.first) for each in (got, case.expected[name]))
+    where = _count(errors.wrong, errors.first, name, got, "are wrong")
+    reason = f"{where}: {ours} for {true}, allowed ±{errors.allowed:.2g}"
+    if not errors.finite:
+        return f"{reason}. All the wrong ones are NaN or infinite"
+    if not errors.nonzero:
+        return f"{reason}. All the wrong ones are zero"
+    many = errors.wrong > arrays.count(got) // 10
+    if arrays.dtype_of(got) == np.float32 and many and 2e-5 < errors.relative < 8e-3:
+        return f"{reason}. Errors of this size suggest float16, bfloat16 or TF32 arithmetic"
+    return reason
+
+
+def _element(array: Array, index: int) -> str:
+    value: Any = arrays.to_numpy(array.reshape(-1)[index : index + 1])[0]
     return f"{float(value):.9g}" if is_float(value.dtype) else str(value)
 
 
-def _hint(got: np.ndarray, want: np.ndarray, total: int) -> str:
-    """What the wrong elements have in common."""
-    wide = got.astype(np.float64)
-    many = len(got) > total // 10
-    if not np.isfinite(wide).any():
-        return ". All the wrong ones are NaN or infinite"
-    if not wide.any():
-        return ". All the wrong ones are zero"
-    with np.errstate(all="ignore"):
-        relative = np.median(np.abs(wide / want - 1))
-    if got.dtype == np.float32 and many and 2e-5 < relative < 8e-3:
-        return ". Errors of this size suggest float16, bfloat16 or TF32 arithmetic"
-    return ""
+def _passing_tolerance(case: Case, outputs: Outputs) -> float:
+    """The smallest bare `tolerance` that admits all of the outputs."""
+    unit = Tolerance(rtol=1, rms=1)
+    return max(_errors(case, name, got, unit).ratio for name, got in outputs.items())
+
+
+def _verdict(ratio: float, passing: float) -> str:
+    if not math.isfinite(passing):
+        return ". That is a gross error, which no tolerance would pass"
+    # Another draw has other errors, so this leaves a margin, and rounds up to one digit.
+    digit = 10 ** math.floor(math.log10(max(1.5 * passing, 1e-300)))
+    advice = f"tolerance={math.ceil(1.5 * passing / digit) * digit:.1g} would pass"
+    times = f", at {ratio:,.{int(ratio < 10)}f} times the tolerance" if ratio < 1e9 else ""
+    if ratio <= NEAR_MISS or passing <= NEAR_MISS_RELATIVE:
+        return f". That is a near miss{times}: {advice}"
+    return f". That is a gross error{times}: only {advice}"

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from perfkit.driver import View, dense_strides
-from perfkit.dtypes import FLOATS, bits, is_float
+from perfkit import arrays
+from perfkit.arrays import Array, bits
+from perfkit.driver import View, dense_strides, view_of
+from perfkit.dtypes import FLOATS, is_float
 
 GUARD = 4096
 # Around an input lie NaNs, so that a stray read spoils the result. Around an output lies a finite
@@ -19,15 +21,20 @@ def index_text(flat: int, shape: tuple[int, ...]) -> str:
     return str([int(i) for i in np.unravel_index(flat, shape)])
 
 
-def sentinel(dtype: np.dtype, expected: np.ndarray | None) -> np.ndarray:
-    """The bits that an output starts with. Integers have no NaN, so theirs avoid the answer."""
-    unsigned = np.dtype(f"u{dtype.itemsize}")
-    if is_float(dtype):
-        return np.array(FLOATS[dtype].sentinel, unsigned)
-    pattern = np.full(dtype.itemsize, 0xA5, np.uint8).view(unsigned).reshape(())
-    if expected is None:
+def sentinel(dtype: np.dtype, expected: Array | None, like: Array | None = None) -> Array:
+    """The bits that an output starts with. Integers have no NaN, so theirs avoid the answer.
+
+    They come as a tensor if `expected` or `like` is one.
+    """
+    number = FLOATS[dtype].sentinel if is_float(dtype) else int("A5" * dtype.itemsize, 16)
+    pattern = np.array(number, f"u{dtype.itemsize}")
+    beside: Array = like if expected is None else expected
+    if arrays.is_tensor(beside):
+        pattern = bits(arrays.to_tensor(pattern)).to(beside.device)
+    if is_float(dtype) or expected is None:
         return pattern
-    return np.where(bits(expected.astype(dtype)) == pattern, ~pattern, pattern)
+    taken = bits(arrays.cast(expected, dtype)) == pattern
+    return arrays.namespace(expected).where(taken, ~pattern, pattern)
 
 
 @dataclass(frozen=True)
@@ -47,13 +54,16 @@ class Layout:
         return cls(shape, dtype, dense_strides(shape, dtype.itemsize))
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Layout":
+    def of(cls, array: Array) -> "Layout":
         """The array's own strides and misalignment, since those may be what is being tested."""
-        if any(stride < 0 for stride in array.strides) or not array.flags.aligned:
-            return cls.packed(array.shape, array.dtype)
-        strides = cls.packed(array.shape, array.dtype).strides
-        own = strides if array.flags.c_contiguous else array.strides
-        return cls(array.shape, array.dtype, own, array.ctypes.data % 16)
+        view = view_of(array)
+        packed = cls.packed(view.shape, view.dtype)
+        if arrays.is_tensor(array):  # PyTorch tells memory formats by the strides of axes of 1 too.
+            return cls(view.shape, view.dtype, view.strides, view.address % 16)
+        if any(stride < 0 for stride in view.strides) or not array.flags.aligned:
+            return packed
+        own = packed.strides if array.flags.c_contiguous else view.strides
+        return cls(view.shape, view.dtype, own, view.address % 16)
 
     def view(self, base: int, owner: object = None) -> View:
         return View(base + self.start, self.shape, self.strides, self.dtype, owner=owner)
@@ -82,7 +92,7 @@ class Layout:
 
     def first_stray(self, image: np.ndarray, guard: int) -> int | None:
         """The first byte outside the elements that is not `guard` any more."""
-        if self.view(0).dense:
+        if not self.view(0).has_gaps:
             ends = ((0, image[: self.start]), (self.end, image[self.end :]))
         else:
             blanked = image.copy()

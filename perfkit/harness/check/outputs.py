@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from perfkit import dtypes
+from perfkit import arrays, dtypes
+from perfkit.arrays import Array
 from perfkit.dtypes import is_float
 from perfkit.errors import UsageError, require, unknown
 from perfkit.harness.check.layout import Layout
+from perfkit.harness.check.reference import Reference
 from perfkit.spec import Output, Problem, Shape, calls
-
-Arrays = Mapping[str, np.ndarray]
 
 
 def output_layouts(
-    problem: Problem, keys: Shape, inputs: Mapping[str, object], expected: Arrays
+    problem: Problem, keys: Shape, inputs: Mapping[str, Any], reference: Reference
 ) -> dict[str, Layout]:
     """What the problem declares counts first. The rest follows the reference and the inputs."""
+    expected = reference.expected
     declared = problem.outputs
     if callable(declared) and not isinstance(declared, type):
         declared = calls.call(declared, problem.part("outputs"), keys)
@@ -28,28 +29,30 @@ def output_layouts(
     for name in [*declared, *problem.inplace]:
         if name not in names:
             raise unknown(f"output of {problem.name!r},", name, names)
-    arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
+    types = [arrays.dtype_of(value) for value in inputs.values() if arrays.is_array(value)]
     layouts = {}
     for name in names:
         what = f"output {name!r} of {problem.name!r}"
-        if name in problem.inplace:
-            layout = Layout.of(arrays[name])
+        if name in reference.inplace:
+            layout = Layout.of(inputs[name])
         else:
             require(name not in inputs, f"The {what} is also an input. Say inplace=[{name!r}].")
-            layout = _layout(what, declared.get(name), expected.get(name), arrays)
+            usual = reference.dtypes.get(name) or _usual_dtype(expected.get(name), types)
+            layout = _layout(what, declared.get(name), expected.get(name), usual)
         if name in expected:
-            both = f"{layout.shape}, and the reference gives {expected[name].shape}"
-            require(layout.shape == expected[name].shape, f"The {what} has the shape {both}.")
+            both = f"{layout.shape}, and the reference gives {tuple(expected[name].shape)}"
+            fits = (layout.shape or (1,)) == expected[name].shape
+            require(fits, f"The {what} has the shape {both}.")
         layouts[name] = layout
     return layouts
 
 
-def _layout(what: str, declared: Any, expected: np.ndarray | None, inputs: Arrays) -> Layout:
+def _layout(what: str, declared: Any, expected: Array | None, usual: np.dtype) -> Layout:
     output = declared if isinstance(declared, Output) else Output(declared)
     given = getattr(expected, "shape", None) if output.shape is None else output.shape
     require(given is not None, f"The {what} needs a shape, as there is no reference.")
     shape = _counts(given, f"The shape of {what}") or (1,)
-    dtype = _dtype(what, output, expected, inputs)
+    dtype = usual if output.dtype is None else _declared_dtype(what, output.dtype)
     if output.strides is None:
         return Layout.packed(shape, dtype)
     steps = _counts(output.strides, f"The strides of {what}")
@@ -58,20 +61,22 @@ def _layout(what: str, declared: Any, expected: np.ndarray | None, inputs: Array
     return Layout(shape, dtype, strides)
 
 
-def _dtype(what: str, output: Output, expected: np.ndarray | None, inputs: Arrays) -> np.dtype:
-    if output.dtype is not None:
-        advice = f"Use {dtypes.SUPPORTED}."
-        try:
-            dtype = np.dtype(output.dtype)
-        except TypeError:
-            raise UsageError(f"The {what} has the type {output.dtype!r}. {advice}") from None
-        require(dtypes.is_supported(dtype), f"The {what} has the type {dtype}. {advice}")
-        return dtype
-    if expected is not None and not is_float(expected.dtype):
-        return expected.dtype
-    floats = [array.dtype for array in inputs.values() if is_float(array.dtype)]
-    fallback = np.dtype(np.float32) if expected is None else expected.dtype
-    return max(floats, key=lambda dtype: dtype.itemsize, default=fallback)
+def _declared_dtype(what: str, given: object) -> np.dtype:
+    advice = f"Use {dtypes.SUPPORTED}."
+    try:
+        dtype = arrays.numpy_dtype(given)
+    except TypeError:
+        raise UsageError(f"The {what} has the type {given!r}. {advice}") from None
+    require(dtypes.is_supported(dtype), f"The {what} has the type {dtype}. {advice}")
+    return dtype
+
+
+def _usual_dtype(expected: Array | None, inputs: list[np.dtype]) -> np.dtype:
+    """A float output has the widest float type among the inputs."""
+    own = np.dtype(np.float32) if expected is None else arrays.dtype_of(expected)
+    if not is_float(own):
+        return own
+    return max(filter(is_float, inputs), key=lambda dtype: dtype.itemsize, default=own)
 
 
 def _counts(value: Any, what: str) -> tuple[int, ...]:

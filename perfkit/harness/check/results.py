@@ -1,7 +1,7 @@
 """Checks the form of what a variant returns, where it allocates its own results."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -10,23 +10,26 @@ from perfkit.dtypes import is_float
 from perfkit.errors import UsageError
 from perfkit.harness.check.judge import Fault
 from perfkit.harness.check.layout import Layout
+from perfkit.spec import named_results
 
 
-def result_views(result: object, layouts: Mapping[str, Layout]) -> dict[str, View]:
+def result_views(
+    result: object, layouts: Mapping[str, Layout], inputs: Collection[str]
+) -> dict[str, View]:
     """Returns the results by output name. It raises a Fault for a wrong count, shape or type."""
     names = list(layouts)
     if not names:
         return {}
     if result is None:
         raise Fault(f"it takes no output and returned nothing; take or return {names}")
+    found = named_results(result, inputs)
     if not isinstance(result, Mapping):
-        several = list(result) if isinstance(result, tuple | list) else [result]
-        if len(several) != len(names):
-            raise Fault(f"it returned {len(several)} results for the outputs {names}")
-        result = dict(zip(names, several, strict=True))
-    if set(result) != set(names):
-        raise Fault(f"it returned {list(result)} for the outputs {names}")
-    return {name: _result_view(name, result[name], layouts[name]) for name in names}
+        if len(found) != len(names):
+            raise Fault(f"it returned {len(found)} results for the outputs {names}")
+        found = dict(zip(names, found.values(), strict=True))
+    if set(found) != set(names):
+        raise Fault(f"it returned {list(found)} for the outputs {names}")
+    return {name: _result_view(name, found[name], layouts[name]) for name in names}
 
 
 def _result_view(name: str, value: object, layout: Layout) -> View:

@@ -1,5 +1,6 @@
 """A case on a device: the images that its arrays start from, and the buffers that launches use."""
 
+import math
 import random
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -7,16 +8,23 @@ from typing import Any, Literal
 
 import numpy as np
 
+from perfkit import arrays
+from perfkit.arrays import Array
 from perfkit.device.base import Device, Job
 from perfkit.driver import Memory, View
+from perfkit.dtypes import is_float
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.layout import INPUT_GUARD, OUTPUT_GUARD, Layout, sentinel
-from perfkit.spec import Scratch, Variant
+from perfkit.spec import Scratch, Variant, Weight
 
-OperandKind = Literal["input", "output", "inplace", "scratch"]
+# "state" is what a module may update, such as BatchNorm's statistics. It is restored, not judged.
+OperandKind = Literal["input", "output", "inplace", "state", "scratch"]
 WRITTEN: tuple[OperandKind, ...] = ("output", "inplace")
-# These are restored before a launch. Scratch memory belongs to its variant, and is zeroed once.
-LOADED: tuple[OperandKind, ...] = ("input", *WRITTEN)
+RESTORED: tuple[OperandKind, ...] = (*WRITTEN, "state")
+# These are loaded before a launch. Scratch memory belongs to its variant, and is zeroed once.
+LOADED: tuple[OperandKind, ...] = ("input", *RESTORED)
+# A returned float result is poisoned by repeating an image of at most this many elements.
+POISON_ELEMENTS = 1 << 24
 LARGEST_SHIFT = 2 << 20
 
 
@@ -80,27 +88,62 @@ class DeviceInputs:
     def operand(self, name: str, variant: Variant, prepared: Mapping[str, Any]) -> Operand:
         value = prepared.get(name)
         owner: Hashable = variant.prepare if name in prepared else None
-        owner = variant.name if isinstance(value, Scratch) else owner
+        owner = variant.name if isinstance(value, Scratch | Weight) else owner
         if (owner, name) not in self._operands:
             kind, layout, values = self._contents(name, value)
-            image = layout.image(values, INPUT_GUARD if kind == "input" else OUTPUT_GUARD)
+            image = self._image(layout, values, INPUT_GUARD if kind == "input" else OUTPUT_GUARD)
             key = owner, name, layout.size
             rank = self.case.problem.homes.get(name, 0)
-            self._operands[owner, name] = Operand(
-                name, kind, layout, self.device.upload(image), key, rank
-            )
+            self._operands[owner, name] = Operand(name, kind, layout, image, key, rank)
+            if arrays.is_tensor(values) and values is self.case.arrays.get(name):
+                # The case keeps a view of the image instead, which saves a copy of every input.
+                view: Any = self.device.wrap(layout.view(image.address, image), "torch")
+                view.requires_grad_(self.case.arrays[name].requires_grad)
+                self.case.inputs[name] = self.case.arrays[name] = view
         return self._operands[owner, name]
 
-    def _contents(self, name: str, prepared: Any) -> tuple[OperandKind, Layout, np.ndarray]:
+    def returned(self, name: str) -> Operand:
+        """The sentinels for an output that a variant allocates, as a dense array."""
+        if ("returned", name) not in self._operands:
+            output = self.case.outputs[name]
+            count = math.prod(output.shape)
+            shape = (min(count, POISON_ELEMENTS),) if is_float(output.dtype) else output.shape
+            layout = Layout.packed(shape, output.dtype)
+            values = sentinel(output.dtype, self.case.expected.get(name))
+            image = self._image(layout, values, OUTPUT_GUARD)
+            self._operands["returned", name] = Operand(name, "output", layout, image, None, 0)
+        return self._operands["returned", name]
+
+    def _image(self, layout: Layout, values: Array, guard: int) -> Memory:
+        """A tensor goes into its image without passing through the host."""
+        if not arrays.is_tensor(values):
+            return self.device.upload(layout.image(values, guard))
+        image = self.device.allocate(layout.size)
+        whole = View(image.address, (layout.size,), (1,), np.dtype(np.uint8), owner=image)
+        with self.device.using("torch"):
+            as_bytes: Any = self.device.wrap(whole, "torch")
+            as_bytes.fill_(guard)
+            if arrays.count(values) and math.prod(layout.shape):
+                target = arrays.bits(self.device.wrap(layout.view(image.address, image), "torch"))
+                source = arrays.bits(values.detach()).expand(layout.shape)
+                # An expanded axis has one place for all its elements, which `copy_` refuses.
+                once = tuple(slice(None if stride else 1) for stride in layout.strides)
+                target[once].copy_(source[once])
+        return image
+
+    def _contents(self, name: str, prepared: Any) -> tuple[OperandKind, Layout, Array]:
         case = self.case
+        if isinstance(prepared, Weight):
+            is_state = prepared.is_state or case.reference.updates_weights
+            return "state" if is_state else "input", Layout.of(prepared.array), prepared.array
         if isinstance(prepared, Scratch):
             shape = tuple(np.atleast_1d(prepared.shape).tolist())
-            dtype = np.dtype(prepared.dtype)
+            dtype = arrays.numpy_dtype(prepared.dtype)
             return "scratch", Layout.packed(shape, dtype), np.zeros((), dtype)
         if prepared is not None:
             return "input", Layout.of(prepared), prepared
         if name in case.arrays:
-            kind: OperandKind = "inplace" if name in case.problem.inplace else "input"
+            kind: OperandKind = "inplace" if name in case.inplace else "input"
             return kind, Layout.of(case.arrays[name]), case.arrays[name]
         layout = case.outputs[name]
         return "output", layout, sentinel(layout.dtype, case.expected.get(name))

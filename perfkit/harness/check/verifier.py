@@ -1,12 +1,16 @@
 """Looks at what a variant's launches did: to its outputs, to its inputs, and around them."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from perfkit import arrays
+from perfkit.arrays import Array
 from perfkit.device.base import Job
-from perfkit.driver import Memory, View, host_bytes
+from perfkit.driver import Memory, View, host_bytes, view_of
+from perfkit.dtypes import is_float
 from perfkit.harness.check.binding import Binding
 from perfkit.harness.check.judge import Fault, differing, judge
 from perfkit.harness.check.layout import OUTPUT_GUARD
@@ -14,6 +18,9 @@ from perfkit.harness.check.results import result_views
 from perfkit.harness.check.staging import WRITTEN, Buffers, Operand, OperandKind
 from perfkit.runs.records import GateMetrics
 from perfkit.spec import as_tolerance
+
+# A variant may write into these, and only their guards are watched.
+UNJUDGED: tuple[OperandKind, ...] = ("scratch", "state")
 
 
 class Checks(NamedTuple):
@@ -30,7 +37,7 @@ class Checks(NamedTuple):
 
 
 class Verifier:
-    """Judges a binding's first launch on the host, and its later ones by their bits on the device.
+    """Judges a binding's first launch by its values, and its later ones by their bits.
 
     Each `result` is what a call of the variant returned.
     """
@@ -38,16 +45,27 @@ class Verifier:
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
         self._device = binding.device
-        self._returned = {name: operand.layout for name, operand in binding.returned.items()}
+        self._returned = {name: binding.case.outputs[name] for name in binding.returned}
+        # This says whether a launch changes what the next one on the same buffers reads.
+        self.accumulates = bool(binding.case.inplace)
         # The variant keeps these results' memory between calls, so it must not be poisoned.
         self.kept: set[str] = set()
         # If all variants must give the same bits, these are the first variant's.
-        self.required_bits: Mapping[str, np.ndarray] | None = None
+        self.required_bits: Mapping[str, Array] | None = None
         self._accepted: dict[str, Memory] = {}
         self._accepted_strides: dict[str, tuple[int, ...]] = {}
 
     def results(self, result: object) -> dict[str, View]:
-        return result_views(result, self._returned)
+        case = self.binding.case
+        return result_views(result, self._returned, case.inputs if case.has_tensors else ())
+
+    def is_readable(self, result: object) -> bool:
+        """`torch.compile` with CUDA graphs may revoke a result when it is next called."""
+        try:
+            self.results(result)
+        except RuntimeError:
+            return False
+        return True
 
     def _on_device(self, view: View) -> bool:
         return view.on_host == (self._device.card.kind == "cpu")
@@ -60,57 +78,87 @@ class Verifier:
                 operand = self.binding.returned[name]
                 ours = self._on_device(view) and name not in self.kept
                 writable = not isinstance(view.owner, np.ndarray) or view.owner.flags.writeable
-                dense = view.dense and operand.layout.view(0).dense
-                if ours and writable and dense and not buffers.contains(view.address):
+                # Floats all have the same sentinel, so their order in memory does not matter.
+                fits = view.dense or (is_float(view.dtype) and not view.has_gaps)
+                if ours and writable and fits and not buffers.contains(view.address):
                     source = operand.image.address + operand.layout.start
-                    jobs.append((view.address, source, view.extent[1]))
+                    step = max(operand.layout.end - operand.layout.start, 1)
+                    lowest, nbytes = view.extent
+                    starts = range(0, nbytes, step)
+                    jobs += [(lowest + at, source, min(step, nbytes - at)) for at in starts]
         return jobs
 
-    def read(self, buffers: Buffers, copy: int, result: object) -> dict[str, np.ndarray]:
-        """Copies the outputs to the host. It raises a Fault if anything else was written."""
-        watched = self._read_only(buffers, copy, ("scratch",))
+    def read(self, buffers: Buffers, copy: int, result: object) -> dict[str, Array]:
+        """Copies the outputs for the judge. It raises a Fault if anything else was written."""
+        watched = self._read_only(buffers, copy, (*UNJUDGED, *WRITTEN))
         offsets = self._device.differences([job for _, job in watched])
         for (operand, (target, _, _)), offset in zip(watched, offsets, strict=True):
             if offset >= 0:
                 raise _stray(operand, target - buffers.address(operand, copy) + offset)
         outputs = {}
         for operand in self.binding.of_kind(*WRITTEN):
-            image = self._device.download(buffers.address(operand, copy), operand.layout.size)
-            if (byte := operand.layout.first_stray(image, OUTPUT_GUARD)) is not None:
-                raise _stray(operand, byte)
-            outputs[operand.name] = np.ascontiguousarray(operand.layout.array(image))
-        for name, view in self.results(result).items():
-            lowest, nbytes = view.extent
-            fetch = host_bytes if view.on_host else self._device.download
-            raw = fetch(lowest, nbytes)
-            offset = view.address - lowest
-            array: np.ndarray = np.ndarray(view.shape, view.dtype, raw, offset, view.strides)
-            outputs[name] = np.array(array, order="C").reshape(self._returned[name].shape)
-        return outputs
+            view = buffers.view(operand, copy)
+            if view.has_gaps:
+                image = self._device.download(buffers.address(operand, copy), operand.layout.size)
+                if (byte := operand.layout.first_stray(image, OUTPUT_GUARD)) is not None:
+                    raise _stray(operand, byte)
+            outputs[operand.name] = self._fetch(view)
+        return outputs | {name: self._fetch(view) for name, view in self.results(result).items()}
 
-    def judge(self, outputs: Mapping[str, np.ndarray]) -> GateMetrics:
+    def _fetch(self, view: View) -> Array:
+        """A dense copy with at least one axis: a tensor for a PyTorch problem, and else NumPy's."""
+        case = self.binding.case
+        lowest, nbytes = view.extent
+        shape = view.shape or (1,)
+        elsewhere = view.on_host and case.place == "cuda"
+        if case.has_tensors and nbytes and lowest == view.address and not elsewhere:
+            torch = sys.modules["torch"]
+            raw = torch.empty(nbytes, dtype=torch.uint8, device=case.place)
+            self._device.copy([(raw.data_ptr(), lowest, nbytes)])
+            strides = [stride // view.dtype.itemsize for stride in view.strides]
+            tensor = raw.view(arrays.torch_dtype(view.dtype)).as_strided(view.shape, strides)
+            return tensor.contiguous().reshape(shape)
+        raw = (
+            host_bytes(lowest, nbytes).copy()
+            if view.on_host
+            else self._device.download(lowest, nbytes)
+        )
+        strided: np.ndarray = np.ndarray(
+            view.shape, view.dtype, raw, view.address - lowest, view.strides
+        )
+        array = np.ascontiguousarray(strided).reshape(shape)
+        return arrays.to_tensor(array).to(case.place) if case.has_tensors else array
+
+    def judge(self, outputs: Mapping[str, Array]) -> GateMetrics:
         binding = self.binding
         if binding.is_probe:
             return {}
         tolerance = as_tolerance(binding.variant.tolerance or binding.case.problem.tolerance)
         return judge(binding.case, outputs, tolerance)
 
-    def accept(self, buffers: Buffers, result: object) -> None:
+    def accept(self, buffers: Buffers, result: object, outputs: Mapping[str, Array]) -> None:
         """Keeps the bytes that passed the gate. A launch that repeats them needs no judging."""
         written = self.binding.of_kind(*WRITTEN)
         sources = {each.name: (buffers.address(each, 0), each.layout.size) for each in written}
         for name, view in self.results(result).items():
-            if self._on_device(view):
+            if not self._on_device(view):
+                continue
+            self._accepted_strides[name] = view.strides
+            if view.dense and arrays.is_tensor(outputs[name]):  # The judge's copy has these bytes.
+                self._accepted[name] = Memory(*view_of(outputs[name]).extent, outputs[name])
+            else:
                 sources[name] = view.extent
-                self._accepted_strides[name] = view.strides
         for name, (address, nbytes) in sources.items():
             self._accepted[name] = self._device.allocate(nbytes)
             self._device.copy([(self._accepted[name].address, address, nbytes)])
+        if state := self.binding.of_kind("state"):
+            jobs = [buffers.against(operand.image, operand, 0) for operand in state]
+            self.accumulates |= max(self._device.differences(jobs)) >= 0
 
     def checks(self, buffers: Buffers, results: Sequence[object], values: bool) -> Checks:
         """Without `values`, only inputs and guards are checked."""
         values = values and not self.binding.is_probe
-        guarded: tuple[OperandKind, ...] = ("scratch",) if values else ("scratch", *WRITTEN)
+        guarded = UNJUDGED if values else (*UNJUDGED, *WRITTEN)
         first = [(operand, job, True) for operand, job in self._read_only(buffers, 0, guarded)]
         for operand in self.binding.of_kind(*WRITTEN) if values else ():
             job = buffers.against(self._accepted[operand.name], operand, 0)
@@ -141,7 +189,7 @@ class Verifier:
         """Checks, on the device, every copy that was used. It raises a Fault if one is wrong.
 
         Outputs that differ from the accepted bits may still be right, as sums by atomics are. One
-        such copy, a different one for each `turn`, is judged on the host.
+        such copy, a different one for each `turn`, is judged by its values.
         """
         checks = checks or self.checks(buffers, results, values=True)
         differs = np.array(self._device.differences(checks.jobs)) >= 0

@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing, contextmanager
 import numpy as np
 
 from perfkit.device.base import Device
-from perfkit.errors import describe
+from perfkit.errors import describe, is_out_of_memory
 from perfkit.harness.case_log import CaseLog
 from perfkit.harness.check.gate import CheckedVariant
 from perfkit.harness.check.judge import Fault
@@ -168,7 +168,10 @@ class Rounds:
             self._series = [each for each in self._series if each.checked is not series.checked]
             what = str(error) if isinstance(error, Fault) else f"it raised {describe(error)}"
             reason = f"right at the gate, but not while it was timed ({series.mode}): {what}"
-            self._log.failed(name, reason, error.metrics if isinstance(error, Fault) else None)
+            if series.checked.binding.variant.library == "torch" and is_out_of_memory(error):
+                self._log.skipped(name, f"out of memory: {describe(error, 120)}")
+            else:
+                self._log.failed(name, reason, error.metrics if isinstance(error, Fault) else None)
             self._device.synchronize()
             self._load(buffers)
 

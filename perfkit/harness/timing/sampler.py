@@ -9,7 +9,7 @@ from perfkit.driver import Graph
 from perfkit.harness.check.clock_choice import queueing_timeout_s
 from perfkit.harness.check.gate import CheckedVariant
 from perfkit.harness.check.judge import Fault
-from perfkit.harness.check.staging import WRITTEN, Buffers
+from perfkit.harness.check.staging import RESTORED, Buffers
 from perfkit.harness.check.verifier import Checks
 from perfkit.spec import Clock, Mode
 
@@ -46,7 +46,7 @@ class Sampler:
         self._verified = 0
         # A result lives until its copy's next launch, so that results rotate as buffers do.
         self._results: list[object] = [None] * series.copies
-        self._resets = np.array(binding.loads(buffers, series.copies, *WRITTEN), np.int64)
+        self._resets = np.array(binding.loads(buffers, series.copies, *RESTORED), np.int64)
         self._checks: dict[tuple[bool, int | None], Checks] = {}
         with self._device.using(binding.variant.library):
             calls = binding.calls(buffers, series.copies)
@@ -54,6 +54,11 @@ class Sampler:
             self._schedule = [(copy, calls[copy]) for copy in copies]
             if series.clock == "graph":
                 self._capture()
+            elif binding.variant.library == "torch" and series.copies > 1:
+                # `torch.compile` records its CUDA graphs anew for each address of a module's
+                # weights. It waits for the card to do so, which it cannot while the stream is held.
+                self._launch(series.copies)
+                self._launch(series.copies)
 
     @property
     def _clocks(self) -> GpuClocks:
@@ -98,7 +103,7 @@ class Sampler:
             else:
                 us = self._time_held() if series.clock == "held" else self._time_on_host()
             # After several updates in place, the values have no reference to be compared with.
-            comparable = series.launches == series.copies or not self._binding.case.problem.inplace
+            comparable = series.launches == series.copies or not self._verifier.accumulates
             self._verify(comparable)
             if not comparable and self._verified == 1:
                 self._device.copy(self._resets)
@@ -110,6 +115,10 @@ class Sampler:
         self._device.synchronize()
         key = values, copies
         results = self._results[:copies]
+        if self._graph is None and self._binding.returned:
+            readable = [self._verifier.is_readable(each) for each in results]
+            last = results[(self._series.launches - 1) % len(results)]
+            results = [each if ok else last for each, ok in zip(results, readable, strict=True)]
         # Outside a graph, each launch may put its result in a new place.
         if key not in self._checks or (self._binding.returned and self._graph is None):
             self._checks[key] = self._verifier.checks(self._buffers, results, values)

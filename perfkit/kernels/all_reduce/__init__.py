@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from perfkit import driver
+from perfkit.arrays import bits
 from perfkit.device import utility_kernels
 from perfkit.driver import Card, Work, in_sequence
 from perfkit.driver.views import view_of
-from perfkit.dtypes import bits
 from perfkit.errors import UsageError
 from perfkit.kernels.all_reduce import protocols
 from perfkit.kernels.all_reduce.link import NO_PEER_ACCESS, Link

@@ -63,6 +63,7 @@ def problem(bits: int) -> Problem:
         reference,
         flops=lambda rows, cols: 2 * rows * cols,
         magnitude=magnitude,
+        unit="fp32",
     )
 
 

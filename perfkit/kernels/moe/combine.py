@@ -62,7 +62,11 @@ def reference(rows: np.ndarray, places: np.ndarray, weights: np.ndarray) -> np.n
 
 
 problem = Problem(
-    "moe_combine", inputs, reference, flops=lambda tokens, top, hidden: 2 * tokens * top * hidden
+    "moe_combine",
+    inputs,
+    reference,
+    flops=lambda tokens, top, hidden: 2 * tokens * top * hidden,
+    unit="fp32",
 )
 
 

@@ -1,8 +1,9 @@
 """A warp's matrix multiply-accumulate on the tensor cores (`mma.sync`), on sm_80 and later."""
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from perfkit.dtypes import BFLOAT16
+from perfkit.dtypes import BFLOAT16, FLOAT8_E4M3
 from perfkit.lang import simulator
 from perfkit.lang.primitives import device_function, instruction
 from perfkit.lang.simulator import words_as
@@ -43,60 +44,79 @@ mma_s8 = _mma("s8")
 mma_u8 = _mma("u8")
 
 
-@device_function
-def mma_s8_into(
-    accumulators: LocalArray, at: int, a0: int, a1: int, a2: int, a3: int, b0: int, b1: int
-) -> None:
-    """Applies `mma_s8` to the four accumulators from `at` on."""
-    accumulators[at], accumulators[at + 1], accumulators[at + 2], accumulators[at + 3] = mma_s8(
-        a0,
-        a1,
-        a2,
-        a3,
-        b0,
-        b1,
-        accumulators[at],
-        accumulators[at + 1],
-        accumulators[at + 2],
-        accumulators[at + 3],
-    )
+def _mma_floats(text: str, dtype: DTypeLike) -> DeviceFunction:
+    """Operands of float64 have a register each. Narrower ones are packed into words."""
+    is_double = dtype == np.float64
+    accumulator = np.float64 if is_double else f32
+
+    @instruction(text, "dddd" if is_double else "ffff", "d" * 10 if is_double else "rrrrrrffff")
+    def mma(
+        a0: int,
+        a1: int,
+        a2: int,
+        a3: int,
+        b0: int,
+        b1: int,
+        c0: float,
+        c1: float,
+        c2: float,
+        c3: float,
+    ) -> tuple[float, ...]:
+        """C + A @ B for a warp, with 16 rows in A. The fragments lie as for `mma_s8`."""
+        lane, words = simulator.exchange((a0, a1, a2, a3, b0, b1))
+        g, t = divmod(lane, 4)
+
+        def line(group: int, *which: int) -> np.ndarray:
+            held = [words[4 * group + each][at] for at in which for each in range(4)]
+            return np.array(held if is_double else words_as(dtype, *held), np.float64)
+
+        rows = [line(g, row, row + 2) for row in (0, 1)]
+        products = [row @ line(2 * t + col, 4, 5) for row in rows for col in (0, 1)]
+        return tuple(accumulator(c + p) for c, p in zip((c0, c1, c2, c3), products, strict=True))
+
+    return mma
 
 
-@instruction(
-    "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-    " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
-    "ffff",
-    "rrrrrrffff",
+_MMA = "mma.sync.aligned.%s {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+mma_bf16 = _mma_floats(_MMA % "m16n8k16.row.col.f32.bf16.bf16.f32", BFLOAT16)
+mma_tf32 = _mma_floats(_MMA % "m16n8k8.row.col.f32.tf32.tf32.f32", np.float32)
+# This needs sm_89, and the next sm_90.
+mma_e4m3 = _mma_floats(_MMA % "m16n8k32.row.col.f32.e4m3.e4m3.f32", FLOAT8_E4M3)
+mma_f64 = _mma_floats(_MMA % "m16n8k8.row.col.f64.f64.f64.f64", np.float64)
+# This makes the same product of the four smaller ones that sm_80 has.
+mma_f64_in_parts = _mma_floats(
+    "{.reg .f64 x, y, z, w;"
+    " mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {x, y}, {$4}, {$8}, {$10, $11};"
+    " mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {z, w}, {$5}, {$8}, {$12, $13};"
+    " mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {x, y}, {$6}, {$9}, {x, y};"
+    " mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {z, w}, {$7}, {$9}, {z, w};"
+    " mov.f64 $0, x; mov.f64 $1, y; mov.f64 $2, z; mov.f64 $3, w;}",
+    np.float64,
 )
-def mma_bf16(
-    a0: int, a1: int, a2: int, a3: int, b0: int, b1: int, c0: float, c1: float, c2: float, c3: float
-) -> tuple[float, ...]:
-    """C + A @ B for a warp, with A 16 x 16. The fragments lie as for `mma_s8`."""
-    lane, words = simulator.exchange((a0, a1, a2, a3, b0, b1))
-    g, t = divmod(lane, 4)
-
-    def line(group: int, *which: int) -> np.ndarray:
-        held = (words[4 * group + each][at] for at in which for each in range(4))
-        return words_as(BFLOAT16, *held).astype(np.float64)
-
-    products = [line(g, row, row + 2) @ line(2 * t + col, 4, 5) for row in (0, 1) for col in (0, 1)]
-    return tuple(f32(c + more) for c, more in zip((c0, c1, c2, c3), products, strict=True))
 
 
-@device_function
-def mma_bf16_into(
-    accumulators: LocalArray, at: int, a0: int, a1: int, a2: int, a3: int, b0: int, b1: int
-) -> None:
-    """Applies `mma_bf16` to the four accumulators from `at` on."""
-    accumulators[at], accumulators[at + 1], accumulators[at + 2], accumulators[at + 3] = mma_bf16(
-        a0,
-        a1,
-        a2,
-        a3,
-        b0,
-        b1,
-        accumulators[at],
-        accumulators[at + 1],
-        accumulators[at + 2],
-        accumulators[at + 3],
-    )
+def accumulating(mma: DeviceFunction) -> DeviceFunction:
+    """Makes a function that applies `mma` to the four accumulators from `at` on."""
+
+    @device_function
+    def into(
+        accumulators: LocalArray, at: int, a0: int, a1: int, a2: int, a3: int, b0: int, b1: int
+    ) -> None:
+        accumulators[at], accumulators[at + 1], accumulators[at + 2], accumulators[at + 3] = mma(
+            a0,
+            a1,
+            a2,
+            a3,
+            b0,
+            b1,
+            accumulators[at],
+            accumulators[at + 1],
+            accumulators[at + 2],
+            accumulators[at + 3],
+        )
+
+    return into
+
+
+mma_s8_into = accumulating(mma_s8)
+mma_bf16_into = accumulating(mma_bf16)

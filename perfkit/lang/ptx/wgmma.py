@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from perfkit.dtypes import BFLOAT16
+from perfkit.dtypes import BFLOAT16, FLOAT8_E4M3
 from perfkit.lang import simulator
 from perfkit.lang.primitives import device_function, instruction
 from perfkit.lang.types import DeviceFunction, LocalArray, i32
@@ -37,6 +37,8 @@ class _Form(NamedTuple):
 _FORMS = {
     "int8": _Form("k32.s32.s8.s8", "", "r", np.int8),
     "bf16": _Form("k16.f32.bf16.bf16", ", 1, 1, 0, 0", "f", BFLOAT16),
+    "tf32": _Form("k8.f32.tf32.tf32", ", 1, 1", "f", np.float32),
+    "fp8": _Form("k32.f32.e4m3.e4m3", ", 1, 1", "f", FLOAT8_E4M3),
 }
 
 

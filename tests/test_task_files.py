@@ -1,0 +1,115 @@
+"""`perfkit bench`, on tasks in KernelBench's convention."""
+
+import re
+
+import pytest
+from torch_checks import torch
+
+import perfkit as pk
+from perfkit.cli import main
+
+TASK = """
+import torch
+import torch.nn as nn
+
+class Model(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        {init}
+
+    def forward(self, x):
+        {forward}
+
+def get_inputs():
+    return [torch.randn({shape})]
+
+def get_init_inputs():
+    return [32]
+"""
+TASKS = {
+    "relu": ("pass", "return torch.relu(x)", "16, 1000"),
+    "argmax": ("pass", "return x.argmax(1)", "16, 100"),
+    "loss": ("pass", "return nn.functional.cross_entropy(x, x.abs().argmax(1))", "64, 10"),
+    "convolution": (
+        "self.net = nn.Sequential(nn.Conv2d(3, width, 3), nn.BatchNorm2d(width), nn.ReLU(True))",
+        "return self.net(x).mean((2, 3))",
+        "4, 3, 12, 12",
+    ),
+    "lstm": (
+        "self.lstm = nn.LSTM(8, width, 2, batch_first=True); self.fc = nn.Linear(width, 4)",
+        "h = torch.zeros(2, len(x), 32, device=x.device); return self.fc(self.lstm(x, (h, h))[0])",
+        "3, 20, 8",
+    ),
+    "transformer": (
+        "self.block = nn.TransformerEncoderLayer(width, 4, 64, dropout=0.0, batch_first=True)",
+        "return self.block(x)",
+        "2, 16, 32",
+    ),
+    "dropout": ("self.drop = nn.Dropout(0.5)", "return self.drop(x)", "99"),
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, request):
+    """Compiling takes most of the time, so only one test does it."""
+    monkeypatch.chdir(tmp_path)
+    stance = "default" if "compiled" in request.node.name else "force_eager"
+    with torch.compiler.set_stance(stance):
+        yield
+
+
+def write(name, task="relu", old="", new=""):
+    init, forward, shape = TASKS[task]
+    text = TASK.format(init=init, forward=forward, shape=shape)
+    text = text if "task" in name else text.replace("class Model", "class ModelNew")
+    with open(name, "w") as file:
+        file.write(text.replace(old, new))
+    return name
+
+
+def statuses():
+    frame = pk.load("run.jsonl").frame.query("headline")
+    return dict(zip(frame["variant"], frame["status"], strict=True))
+
+
+@pytest.mark.parametrize("task", sorted(TASKS.keys() - {"dropout"}))
+def test_a_task_passes_as_its_own_solution_and_a_wrong_one_does_not(device, task):
+    files = write("1_task.py", task), write("same.py", task)
+    wrong = write("wrong.py", task, "x):\n", "x):\n        x = x.flip(0)\n        x[0] = 1\n")
+    assert main(["bench", *files, wrong, "--device", device, "--save", "run.jsonl"]) == 1
+    assert statuses() == {"Model": "ok", "torch_compile": "ok", "same": "ok", "wrong": "failed"}
+
+
+def test_the_compiled_peer_is_in_the_table(device, capsys):
+    assert main(["bench", write("task.py"), write("mine.py"), "--device", device]) == 0
+    table = capsys.readouterr().out
+    assert re.search(r"x=16x1000 +Model .*baseline\n +torch_compile .*×.*\n +mine .*×", table)
+
+
+def test_a_solution_that_does_not_load_is_wrong_and_the_others_are_judged(capsys):
+    broken = write("broken.py", old="import torch\n", new="import no_such_module\n")
+    flags = ["--device", "cpu", "--save", "run.jsonl"]
+    assert main(["bench", write("task.py"), broken, write("Model.py"), *flags]) == 1
+    assert (statuses()["broken"], statuses()["Model.py"]) == ("failed", "ok")
+    assert "loading it raised ModuleNotFoundError" in capsys.readouterr().out
+
+
+def test_a_random_task_needs_eval_mode(capsys):
+    command = ["bench", write("task.py", "dropout"), "--device", "cpu"]
+    assert main(command) == 2 and "Try --eval" in capsys.readouterr().err
+    assert main([*command, "--eval"]) == 0
+
+
+def test_mistakes_exit_2(capsys, no_gpu):
+    for arguments, message in [
+        (["gone.py"], "There is no file gone.py"),
+        ([write("mine.py"), "--device", "cpu"], "does not define Model"),
+        ([write("task.py"), "task.py", "--device", "cpu"], "does not define ModelNew"),
+        (["task.py"], "Try --device cpu"),
+    ]:
+        assert main(["bench", *arguments]) == 2 and message in capsys.readouterr().err
