@@ -1,6 +1,7 @@
 """`pk.bench` and PyTorch problems. Each test runs on the CPU, and on a GPU where there is one."""
 
 import copy
+import dataclasses
 import math
 import re
 
@@ -78,8 +79,9 @@ def test_a_remembered_answer_fails(device):
         lambda a, b: (a, b),
         lambda a, b: {"x": a, "sum": b},
         lambda a, b: [None, (a, {"deep": b})],
+        dataclasses.make_dataclass("Result", ["a", "b"]),
     ],
-    ids=["tuple", "dict", "nested"],
+    ids=["tuple", "dict", "nested", "dataclass"],
 )
 def test_every_part_of_a_result_is_judged(device, pack):
     variants = {
@@ -361,6 +363,124 @@ def test_a_mask_does_not_loosen_its_row(device):
 
     inputs = normal(device, (8, 64), dtype=torch.bfloat16)
     assert "are wrong" in outcomes(bench(device, [masked, lambda x: masked(x, 1.2)], inputs))[1]
+
+
+def pruned_softmax(x):
+    weights = (2 * x).softmax(-1)
+    return weights * (weights > weights.amax(-1, True) / 100)
+
+
+def tanh_gelu(x):
+    return x / 2 * (1 + torch.tanh(0.7978846 * (x + 0.044715 * x**3)))
+
+
+def plain_layer_norm(x):
+    centred = x - x.mean(-1, True)
+    return centred * centred.square().mean(-1, True).add(1e-5).rsqrt()
+
+
+# Each has a reference, an honest variant that rounds at every step, and one that is wrong only by
+# less than the rounding of its row's largest value.
+SMALL_VALUES = {
+    "softmax": (
+        lambda x: (2 * x).softmax(-1),
+        lambda x: (2 * x).exp() / (2 * x).exp().sum(-1, True),
+        pruned_softmax,
+    ),
+    "leaky_relu": (F.leaky_relu, lambda x: x.maximum(x / 100), F.relu),
+    "gelu": (
+        lambda x: F.gelu(x, approximate="tanh"),
+        tanh_gelu,
+        lambda x: F.gelu(x, approximate="tanh") + 0.02,
+    ),
+    "layer_norm": (
+        lambda x: F.layer_norm(x + 0.02, x.shape[1:]),
+        lambda x: plain_layer_norm(x + 0.02),
+        lambda x: F.rms_norm(x + 0.02, x.shape[1:]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_VALUES)
+def test_a_row_s_large_values_do_not_excuse_its_small_ones(device, name):
+    inputs = normal(device, (8, 32000), dtype=torch.bfloat16)
+    reference, honest, wrong = outcomes(bench(device, SMALL_VALUES[name], inputs))
+    assert reference == honest == "ok" and "are wrong" in wrong
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_attention_s_backward_pass(device, dtype):
+    def step(attention, **settings):
+        return lambda q, k, v, upstream: attention(q, k, v, **settings).backward(upstream.detach())
+
+    variants = [
+        step(precision.attention),
+        step(F.scaled_dot_product_attention, is_causal=True),
+        step(precision.attention, dropped_key=100),
+    ]
+    inputs = normal(device, *[(2, 4, 256, 128)] * 4, dtype=dtype, grad=True)
+    eager, fused, wrong = outcomes(bench(device, variants, inputs))
+    assert eager == fused == "ok" and "are wrong" in wrong
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_widening_keeps_the_default_eps_of_rms_norm(device, dtype):
+    def with_eps(eps):
+        return lambda x: F.rms_norm(x / 1000, [64], eps=eps)
+
+    variants = [with_eps(None), with_eps(torch.finfo(dtype).eps), with_eps(3e-7)]
+    _, same, other = outcomes(bench(device, variants, normal(device, (16, 64), dtype=dtype)))
+    assert same == "ok" and "are wrong" in other
+
+
+def test_the_advised_tolerance_is_not_inflated_by_a_mask(device):
+    def masked(factor):
+        return lambda x: (x * factor).masked_fill(x < 0, -1e9)
+
+    inputs = normal(device, (8, 64))
+    reason = outcomes(bench(device, [masked(1), masked(1.01)], inputs))[1]
+    rtol, atol = re.search(r"gross.*Tolerance\(rtol=(\S+), atol=(\S+)\) would", reason).groups()
+    advised = pk.Tolerance(float(rtol), float(atol))
+    found = outcomes(bench(device, [masked(1), masked(1.01), masked(0)], inputs, tolerance=advised))
+    assert found[1] == "ok" != found[2]
+
+
+def test_gradients_that_cannot_be_judged_get_a_warning(device):
+    (model,) = alike(lambda: nn.Linear(32, 8, bias=False), device, 1)
+
+    def step(x):
+        model.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        return loss
+
+    for fn, warns in [(step, True), (lambda x: (step(x), model.weight.grad), False)]:
+        run = bench(device, [fn], normal(device, (4, 32)))
+        assert outcomes(run) == ["ok"] and ("leaves gradients" in str(run)) == warns
+
+
+def test_a_counter_that_is_not_restored_is_named(device):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.position = 0
+
+        def forward(self, x):
+            self.position += 1
+            return x * self.position
+
+    assert "attribute 'position'" in outcomes(bench(device, [Counting()], normal(device, 9)))[0]
+
+
+def test_a_random_variant_leaves_the_user_s_generator_alone(device):
+    state = torch.cuda.get_rng_state if device == "gpu" else torch.get_rng_state
+    before = state()
+    assert outcomes(bench(device, [torch.clone, F.dropout], normal(device, 99)))[1] != "ok"
+    assert state().equal(before)
+
+
+def test_a_reference_of_nothing_but_nan_is_refused(device):
+    with pytest.raises(pk.UsageError, match="only NaN"):
+        bench(device, [lambda x: (-x.exp()).log()], normal(device, 99))
 
 
 def test_the_default_parts_honest_kernels_from_wrong_ones():

@@ -163,6 +163,19 @@ def test_defines_and_template_arguments_are_swept(source):
         pk.grid(scale(source), THREDS=[1])
 
 
+def test_defines_may_have_any_name_and_value():
+    text = "#define rows 2\n__global__ void k(T* out) { out[uint(N) * rows] = LOW; }"
+    defines = {"T": np.float32, "N": 4, "LOW": -np.inf}
+    ptx = pk.cuda_kernel(text, "k", grid=1, block=1, defines=defines).fn.compile().ptx
+    assert "+32]" in ptx and str(np.float32(-np.inf).view(np.int32)) in ptx
+
+
+def test_a_define_that_the_source_overrides_is_refused():
+    text = "#define TILE 32\n__global__ void k(int* out) { *out = TILE; }"
+    with pytest.raises(pk.UsageError, match="overrides the given TILE"):
+        pk.cuda_kernel(text, "k", grid=1, block=1, defines={"TILE": 64}).fn.compile()
+
+
 @pytest.mark.parametrize("arch", [80, 90, 120])
 def test_each_kernel_of_a_file_reports_its_own_registers_and_spills(source, arch):
     spilling = pk.cuda_kernel(source, "spilling", grid=1, block=1, defines={"THREADS": 32})
@@ -203,12 +216,17 @@ def test_a_missing_file_or_kernel_is_named(source):
         pk.cuda_kernel("gone.cu", "k", grid=1, block=1)
     with pytest.raises(pk.UsageError, match=r"Unknown kernel 'scal'\. Did you mean 'scale'"):
         pk.cuda_kernel(source, "scal", grid=1, block=1).fn.compile()
+    bare = pk.cuda_kernel("namespace a { __global__ void k() {} }", "k", grid=1, block=1)
+    with pytest.raises(pk.UsageError, match="with its namespaces"):
+        bare.fn.compile()
 
 
 def test_text_and_files_as_windows_saves_them_give_the_same_code(source):
     clean = scale(source).fn.compile(dtype="float32").machine_code
     text = scale(SCALE, include=[source.parent])
     source.write_bytes(b"\xef\xbb\xbf// 5 \xb5s\r\n" + SCALE.replace("\n", "\r\n").encode())
+    (source.parent / "inc/factor.cuh").write_text('#include "two.h"\r\n', "utf-8-sig")
+    (source.parent / "inc/two.h").write_text("#define FACTOR 2\r\n", "utf-8-sig")
     assert [each.fn.compile(dtype="float32").machine_code for each in (text, scale(source))] == [
         clean
     ] * 2

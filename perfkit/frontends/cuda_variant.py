@@ -146,9 +146,8 @@ class CudaLauncher(Adapter):
         template = {} if "<" in self.entry else declared.template
         entry = f"{self.entry}<{self._instance(template, constants)}>" if template else self.entry
         taken = [*template, *declared.parameters]
-        defines = [f"-D{name}={value}" for name, value in constants.items() if name not in taken]
-        options = (*defines, *(f"-I{folder}" for folder in self._folders()), *self.options)
-        kernel = CppKernel(self._source(), self.path, entry, options, " ".join([entry, *defines]))
+        defines = {name: value for name, value in constants.items() if name not in taken}
+        kernel = CppKernel(self._source(), self.path, entry, defines, self._folders(), self.options)
         return [self._kernels.setdefault(trace(kernel).digest, kernel)]
 
     def _instance(self, template: Mapping[str, str | None], constants: Mapping[str, str]) -> str:
@@ -273,6 +272,8 @@ def _as_cpp(value: object) -> str:
     """A constant as source code. A NumPy or PyTorch type becomes the C++ type of its elements."""
     if is_torch_dtype(value) or isinstance(value, np.dtype | type):
         value = numpy_dtype(value).name
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"({value})".replace("inf", "INFINITY").replace("nan", "NAN")
     if isinstance(value, bool):
         return str(value).lower()
     return next((name for name, dtype in TYPES.items() if dtype and dtype == value), str(value))

@@ -40,6 +40,8 @@ class ModuleWeights:
 
     def __init__(self, module: Any, place: str) -> None:
         self._members = [each for each in _members(module) if _can_move(each, place)]
+        self._module = module
+        self._numbers = _numbers(module)
         self._tensors = {id(each.tensor): each for each in reversed(self._members)}
         groups: dict[object, list[_Member]] = {}
         for member in reversed(self._tensors.values()):
@@ -89,6 +91,11 @@ class ModuleWeights:
             for member in self._members:  # The module may have assigned a new tensor to the name.
                 member.holder[member.key] = member.tensor
 
+    def changed_number(self) -> str | None:
+        """Names an attribute, such as a position in a cache, that the module has since changed."""
+        now = _numbers(self._module)
+        return next((name for name, value in self._numbers.items() if now.get(name) != value), None)
+
     def grads(self) -> dict[str, Any]:
         members = reversed(self._tensors.values())
         return {each.name: each.tensor.grad for each in members if each.tensor.grad is not None}
@@ -102,6 +109,15 @@ def _members(module: Any) -> Iterator[_Member]:
                 if arrays.is_tensor(value):
                     name = f"{path}.{key}".lstrip(".").replace("_orig_mod.", "")
                     yield _Member(name, holder, key, value, holder is parameters)
+
+
+def _numbers(module: Any) -> dict[str, float]:
+    return {
+        f"{path}.{key}".lstrip("."): value
+        for path, part in module.named_modules()
+        for key, value in vars(part).items()
+        if type(value) in (int, float)
+    }
 
 
 def _can_move(member: _Member, place: str) -> bool:

@@ -127,6 +127,8 @@ class Positional(Adapter):
         return [getattr(each, "dtype", None) for each in named_results(result).values()]
 
     def hint(self) -> str:
+        if name := self._weights and self._weights.changed_number():
+            return f"It changes its attribute {name!r}. Only state in tensors is restored"
         other = self.counterpart.module if self.counterpart else None
         if self.module is None or other is None:
             return ""

@@ -66,7 +66,10 @@ def bench_task(
                 variants, lambda **_: task.get_inputs(), [shape], name=task_path.stem, **options
             )
     except UsageError as error:
-        raise UsageError(str(error).replace("Call .eval() on the module", "Try --eval")) from None
+        advice = "Its mode is eval already, so" if eval_mode else "Try --eval, or else"
+        raise UsageError(
+            str(error).replace("Call .eval() on the module, or else", advice)
+        ) from None
     print(run.section.summary().text)
     rows = run.frame[run.frame["headline"]].set_index("variant")
     judged = rows.loc[[each.name for each in solutions] or ["Model"]]

@@ -60,6 +60,8 @@ def _gate_all(
     }
     if case.reference.precision:
         record["precision"] = case.reference.precision
+    if case.reference.unjudged_grads:
+        record["unjudged_grads"] = True
     if builds := compiling.builds(case, variants, device):
         from perfkit.lang.compiler import toolchain
 

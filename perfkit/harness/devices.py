@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 
 from perfkit import driver
 from perfkit.device import cpu
@@ -29,8 +30,16 @@ def working_on(device: Device, problem: Problem) -> Iterator[None]:
     """A PyTorch problem's functions then run on the timed stream, in order with the launches."""
     with device.active():
         device.synchronize()
-        with device.using(problem.library):
+        with device.using(problem.library), _generators_restored(device, problem):
             yield
+
+
+def _generators_restored(device: Device, problem: Problem) -> AbstractContextManager[None]:
+    if problem.arrays != "torch":
+        return contextlib.nullcontext()
+    from perfkit.harness.check import tensors
+
+    return tensors.forked_generators(tensors.device_of(device.card.kind))
 
 
 def why_skipped(variant: Variant, keys: Shape, device: Device) -> str | None:

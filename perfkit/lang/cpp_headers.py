@@ -44,7 +44,12 @@ _TEXTS = {
 HEADERS = {name: text + _STD for names, text in _TEXTS.items() for name in names}
 # This comes before every source. Under nvcc, these names are there without any #include.
 PRELUDE = "perfkit_prelude.h"
-HEADERS[PRELUDE] = "#include <stdint.h>\n" + _macros(
+HEADERS[PRELUDE] = """#include <stdint.h>
+typedef unsigned int uint;
+typedef unsigned short ushort;
+typedef unsigned long ulong;
+"""
+HEADERS[PRELUDE] += _macros(
     INFINITY="__builtin_bit_cast(float, 0x7F800000)",
     NAN="__builtin_bit_cast(float, 0x7FC00000)",
     M_PI=math.pi,

@@ -24,17 +24,23 @@ def read(path: Path) -> str:
     return path.read_text("utf-8-sig", "surrogateescape")
 
 
-def with_headers(text: str, folders: list[Path]) -> str:
-    """The source and its headers in these folders, with no comments or strings."""
+def local_headers(text: str, folders: list[Path]) -> dict[Path, str]:
+    """The files in these folders that the source includes, each with the name that it uses."""
     texts = [(text, folders)]
-    seen = set()
+    found: dict[Path, str] = {}
     for each, places in texts:
         for name in LOCAL_INCLUDE.findall(each):
             path = next((p.resolve() for at in places if (p := at / name).is_file()), None)
-            if path and path not in seen:
-                seen.add(path)
+            if path and path not in found:
+                found[path] = name
                 texts.append((read(path), [path.parent, *folders]))
-    return "\n".join(COMMENTS_AND_STRINGS.sub(" ", each) for each, _ in texts)
+    return found
+
+
+def with_headers(text: str, folders: list[Path]) -> str:
+    """The source and its headers in these folders, with no comments or strings."""
+    texts = [text, *map(read, local_headers(text, folders))]
+    return "\n".join(COMMENTS_AND_STRINGS.sub(" ", each) for each in texts)
 
 
 def kernels(code: str) -> dict[str, Declaration]:

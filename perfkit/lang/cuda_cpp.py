@@ -1,10 +1,11 @@
 """Compiles a kernel of CUDA C++ with NVRTC. It needs neither a GPU nor nvcc."""
 
+import codecs
 import functools
 import re
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 
 from perfkit import driver
 from perfkit.driver import Function
-from perfkit.errors import UsageError
+from perfkit.errors import UsageError, require
 from perfkit.fingerprint.syntax import digest
 from perfkit.lang import cpp_source
 from perfkit.lang.cache import compile_kernels
@@ -49,8 +50,8 @@ TYPES = {
     "long long": "int64",
     "unsigned long long": "uint64",
 }
-_PROBE = """
-#line 1 "perfkit's check of the signature"
+# The templates come before the source, where none of its macros can change them.
+_PROBE_TEMPLATES = """
 %(declarations)s
 namespace perfkit_probe {
 template <class T> struct Code { static constexpr int value = 0; };
@@ -66,8 +67,11 @@ template <class... T> __device__ constexpr Table<sizeof...(T)> describe(void (*)
   return {"%(marker)s", sizeof...(T), {Of<T>::row...}};
 }
 }
+"""
+_PROBE = """
+#line 1 "perfkit's check of the signature"
 extern "C" { __device__ auto perfkit_signature =
-  perfkit_probe::describe(static_cast<decltype(&%(entry)s)>(nullptr)); }
+  perfkit_probe::describe(static_cast<decltype(&%s)>(nullptr)); }
 """
 
 
@@ -90,23 +94,36 @@ class CppKernel:
 
     text, path: the source, and its file if it has one.
     entry: an expression for the function, such as `tiled<32>`.
-    options: NVRTC's, with the defines and the include folders.
+    folders, options: where its headers lie, and NVRTC's options.
     """
 
     text: str
     path: str | None
     entry: str
+    defines: dict[str, str]
+    folders: list[Path]
     options: tuple[str, ...]
-    name: str
     artifacts: dict[int, Artifact] = field(default_factory=dict)
     load_s: float | None = None
     _functions: dict[tuple[int, int], Function] = field(default_factory=dict)
 
+    @property
+    def name(self) -> str:
+        return " ".join([self.entry, *(f"-D{k}={v}" for k, v in self.defines.items())])
+
     def __fingerprint__(self) -> object:
-        return self.text, self.path, self.entry, self.options
+        includes = [f"-I{folder}" for folder in self.folders]
+        return self.text, self.path, self.name, (*includes, *self.options)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return CppKernel, (self.text, self.path, self.entry, self.options, self.name)
+        return CppKernel, (
+            self.text,
+            self.path,
+            self.entry,
+            self.defines,
+            self.folders,
+            self.options,
+        )
 
     def cache_key(self) -> tuple[tuple[object, ...], list[str]]:
         own_code = [Path(each).read_bytes() for each in (__file__, cpp_source.__file__)]
@@ -117,8 +134,7 @@ class CppKernel:
         try:
             return _compile(self, self.text, arch)
         except UsageError:
-            folders = [Path(each[2:]) for each in self.options if each.startswith("-I")]
-            headers = cpp_source.with_headers(self.text, folders)
+            headers = cpp_source.with_headers(self.text, self.folders)
             return _compile(self, cpp_source.without_host_functions(self.text, headers), arch)
 
     def parameters(self, arch: int) -> list[CppParameter]:
@@ -163,16 +179,18 @@ def _toolkit_includes() -> list[str]:
     return [f"-I{folder}" for folder in folders if folder]
 
 
-def _probe(entry: str) -> str:
-    return _PROBE % {
+def _prelude(defines: Mapping[str, str]) -> str:
+    """As an option, a define such as T would also change NVRTC's own header."""
+    templates = _PROBE_TEMPLATES % {
         "declarations": "".join(f"struct {name};" for name in TYPES if name.startswith("__")),
         "codes": "".join(
             f"template <> struct Code<{name}> {{ static constexpr int value = {code}; }};"
             for code, name in enumerate(TYPES, 1)
         ),
         "marker": MARKER.decode(),
-        "entry": entry,
     }
+    macros = (f"#define {name} {value}\n" for name, value in defines.items())
+    return HEADERS[PRELUDE] + templates + "".join(macros)
 
 
 def _compile(kernel: CppKernel, text: str, arch: int) -> Artifact:
@@ -182,16 +200,18 @@ def _compile(kernel: CppKernel, text: str, arch: int) -> Artifact:
     options = [f"-arch=sm_{arch}{'a' if arch >= 90 else ''}", "-lineinfo", "--ptxas-options=-v"]
     if nvrtc.nvrtcVersion()[1:] >= (12, 9):
         options.append("--no-cache")  # A cubin from NVRTC's own cache would come without the log.
-    options += [
-        "-default-device",
-        f"--pre-include={PRELUDE}",
-        *kernel.options,
-        *_toolkit_includes(),
-    ]
-    source = text + _probe(kernel.entry)
-    headers = _encoded(list(HEADERS.values())), _encoded(list(HEADERS))
+    # NVRTC cannot read a byte order mark, so a header that has one is handed over as text.
+    local = cpp_source.local_headers(text, kernel.folders).items()
+    marked = {path: name for path, name in local if path.read_bytes().startswith(codecs.BOM_UTF8)}
+    options += ["-default-device", f"--pre-include={PRELUDE}", *kernel.options]
+    options += [f"-I{folder}" for folder in [*kernel.folders, *(path.parent for path in marked)]]
+    options += _toolkit_includes()
+    source = text + _PROBE % kernel.entry
+    texts = HEADERS | {PRELUDE: _prelude(kernel.defines)}
+    texts |= {name: cpp_source.read(path) for path, name in marked.items()}
+    headers = _encoded(list(texts.values())), _encoded(list(texts))
     filename = kernel.path or "source.cu"
-    _, program = nvrtc.nvrtcCreateProgram(*_encoded([source, filename]), len(HEADERS), *headers)
+    _, program = nvrtc.nvrtcCreateProgram(*_encoded([source, filename]), len(texts), *headers)
 
     def fetch(part: str) -> bytes:
         buffer = b" " * getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1]
@@ -204,6 +224,9 @@ def _compile(kernel: CppKernel, text: str, arch: int) -> Artifact:
         log = fetch("ProgramLog").decode(errors="replace").strip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise UsageError(_failure(kernel, log))
+        for name in re.findall(r'redefinition of macro "(\w+)"', log):
+            advice = f"Put its own #define inside #ifndef {name}."
+            require(name not in kernel.defines, f"{filename} overrides the given {name}. {advice}")
         symbol = nvrtc.nvrtcGetLoweredName(program, kernel.entry.encode())[1].decode()
         own_log = log.partition(f"entry function '{symbol}'")[2].partition("entry function")[0]
         ptx = fetch("PTX").decode(errors="replace").strip("\0")
@@ -225,6 +248,7 @@ def _failure(kernel: CppKernel, log: str) -> str:
         errors.append(
             f"{kernel.entry}: {message}" if ours else f"{Path(place).name}:{line}: {message}"
         )
+    errors = [each for each in errors if "perfkit_probe" not in each] or errors
     errors = list(dict.fromkeys(errors)) or re.findall(r".*(?:error|fatal).*", log) or [log]
     advice = ""
     if re.search("host|cannot open source file|separate compilation", errors[0]):
@@ -232,5 +256,7 @@ def _failure(kernel: CppKernel, log: str) -> str:
             ". Only device code is compiled, so put host code and its headers inside "
             "#ifndef __CUDACC_RTC__, and name other headers' folders in include="
         )
+    elif errors[0].startswith(f"{kernel.entry}: identifier"):
+        advice = ". Name a kernel with its namespaces, as in mine::kernel"
     more = f", and {len(errors) - 3} more errors" if len(errors) > 3 else ""
     return f"{kernel.name} does not compile: {'; '.join(errors[:3])}{more}{advice}"

@@ -86,6 +86,12 @@ def warnings(run: RunData) -> Iterator[str]:
             "tensors, or do not depend on `rng`. So the gate cannot see a remembered answer, or a "
             "fault that only other values show."
         )
+    if captured := [entry.problem for entry in run.entries if entry.case.get("unjudged_grads")]:
+        yield (
+            f"the reference of {listed(list(dict.fromkeys(captured)))} leaves gradients in weights "
+            "that it captures. Those are not checked, so a variant could skip them. Return them, "
+            "or make the step a method of the module."
+        )
     for precision, problems in precisions(run).items():
         if "," in precision:
             yield f"the reference of {listed(problems)} ran in {precision.rstrip('.')}."

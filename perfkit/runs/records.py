@@ -132,6 +132,7 @@ class CaseRecord(CaseKey):
     same_draws: NotRequired[bool]
     unit: NotRequired[Unit]
     precision: NotRequired[str]
+    unjudged_grads: NotRequired[bool]
     toolchain: NotRequired[str]
     builds: NotRequired[dict[str, Build]]
 

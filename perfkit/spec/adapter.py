@@ -1,5 +1,6 @@
 """What a frontend tells the harness about the function of a variant that it has made."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -50,11 +51,14 @@ class Adapter(ABC):
 def named_results(result: object, inputs: Collection[str] = ()) -> dict[str, Any]:
     """Names all that a function returned, however that is nested. None is left out.
 
-    A single value is `out`, a sequence's are `out0`, `out1` and so on, and a dict's have their
-    keys. A name that one of the `inputs` has gets the ending `_out`.
+    A single value is `out`, a sequence's are `out0`, `out1` and so on, and those of a dict or a
+    dataclass have their keys. A name that one of the `inputs` has gets the ending `_out`.
     """
 
     def leaves(value: object, name: str) -> dict[str, Any]:
+        is_array = hasattr(value, "strides")  # A `View` is a dataclass too.
+        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping) and not is_array:
+            value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
         if isinstance(value, Mapping):
             parts = {f"{name}_{key}" if name else str(key): each for key, each in value.items()}
         elif isinstance(value, tuple | list):

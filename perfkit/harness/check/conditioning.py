@@ -34,7 +34,8 @@ class Conditioning:
         self._reference = reference
         self.sensitivity: dict[str, Array] = {}
         self.terms = dict.fromkeys(expected, 1.0)
-        self.is_complete = not self._floats
+        self.has_inputs = bool(self._floats)
+        self.is_complete = not self.has_inputs
 
     def refine(self) -> None:
         """The first call runs the reference once, which may suffice. The second does the rest."""

@@ -12,6 +12,7 @@ from perfkit.arrays import Array, bits, cast
 from perfkit.dtypes import is_float
 from perfkit.errors import describe
 from perfkit.harness.check.case import Case
+from perfkit.harness.check.default_tolerance import usual_magnitude
 from perfkit.harness.check.layout import index_text, sentinel
 from perfkit.harness.check.reference import Bound
 from perfkit.runs.records import GateMetrics
@@ -22,6 +23,8 @@ Outputs = Mapping[str, Array]
 # An error is a near miss if it is at most this many times the tolerance, or this share of a value.
 NEAR_MISS = 10
 NEAR_MISS_RELATIVE = 2e-6
+# An error of over this share of a value is gross, however wide the tolerance.
+GROSS_RELATIVE = 0.1
 
 
 class Fault(Exception):
@@ -70,7 +73,7 @@ def judge(case: Case, outputs: Outputs, tolerance: Tolerance | None) -> GateMetr
         metrics["max_error"] = max(errors.largest for errors in found.values())
         if name := next((name for name in found if found[name].wrong), ""):
             reason = _refusal(case, name, outputs[name], found[name])
-            reason += _verdict(metrics["error_ratio"] or 0.0, _passing_tolerance(case, outputs))
+            reason += _verdict(case, outputs, metrics["error_ratio"] or 0.0)
     if observe := case.problem.observe:
         what = case.problem.part("observe")
         try:
@@ -146,7 +149,14 @@ def _errors(case: Case, name: str, got: Array, tolerance: Tolerance | None) -> E
         errors = _compare(got, case.expected[name], bound, native)
         if not errors.wrong:
             break
-    return errors
+    if errors.wrong or tolerance:
+        return errors
+    imprecise = errors
+    for bound, most in case.reference.precision_bounds(name, arrays.dtype_of(got)):
+        imprecise = _compare(got, case.expected[name], bound, native)
+        if imprecise.wrong <= most:
+            return errors
+    return imprecise
 
 
 @np.errstate(all="ignore")
@@ -237,19 +247,26 @@ def _element(array: Array, index: int) -> str:
     return f"{float(value):.9g}" if is_float(value.dtype) else str(value)
 
 
-def _passing_tolerance(case: Case, outputs: Outputs) -> float:
-    """The smallest bare `tolerance` that admits all of the outputs."""
-    unit = Tolerance(rtol=1, rms=1)
-    return max(_errors(case, name, got, unit).ratio for name, got in outputs.items())
-
-
-def _verdict(ratio: float, passing: float) -> str:
+def _verdict(case: Case, outputs: Outputs, ratio: float) -> str:
+    """Says how far off the outputs are, and gives the smallest `tolerance` that admits them."""
+    # A bare number is relative to the RMS. Where masks or outliers inflate that, it would pass
+    # anything, so an absolute term stands in for it.
+    scales = [case.reference.scale(name) for name in outputs]
+    atol = min((usual_magnitude(s) for s in scales if usual_magnitude(s) < s.rms), default=0.0)
+    unit = Tolerance(rtol=1, atol=atol) if atol else Tolerance(rtol=1, rms=1)
+    passing = max(_errors(case, name, got, unit).ratio for name, got in outputs.items())
     if not math.isfinite(passing):
         return ". That is a gross error, which no tolerance would pass"
-    # Another draw has other errors, so this leaves a margin, and rounds up to one digit.
-    digit = 10 ** math.floor(math.log10(max(1.5 * passing, 1e-300)))
-    advice = f"tolerance={math.ceil(1.5 * passing / digit) * digit:.1g} would pass"
+    advice = _with_margin(passing)
+    if atol:
+        advice = f"pk.Tolerance(rtol={advice}, atol={_with_margin(passing * atol)})"
     times = f", at {ratio:,.{int(ratio < 10)}f} times the tolerance" if ratio < 1e9 else ""
-    if ratio <= NEAR_MISS or passing <= NEAR_MISS_RELATIVE:
-        return f". That is a near miss{times}: {advice}"
-    return f". That is a gross error{times}: only {advice}"
+    if passing <= (GROSS_RELATIVE if ratio <= NEAR_MISS else NEAR_MISS_RELATIVE):
+        return f". That is a near miss{times}: tolerance={advice} would pass"
+    return f". That is a gross error{times}: only tolerance={advice} would pass"
+
+
+def _with_margin(tolerance: float) -> str:
+    """Another draw has other errors, so this leaves a margin, and rounds up to one digit."""
+    digit = 10 ** math.floor(math.log10(max(1.5 * tolerance, 1e-300)))
+    return f"{math.ceil(1.5 * tolerance / digit) * digit:.1g}"

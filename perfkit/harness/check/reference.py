@@ -43,7 +43,6 @@ class Reference:
         self._seed = seed
         self._where = where
         self._scales: dict[str, Scale] = {}
-        self._conditioning: Conditioning | None = None
         self._magnitudes: dict[str, Array | None] = {}
         # The true outputs are contiguous, and have at least one axis.
         self.expected: dict[str, Array] = {}
@@ -54,6 +53,7 @@ class Reference:
         self.aliases: set[str] = set()
         self.updates_weights = False
         self.precision: str | None = None
+        self.unjudged_grads = False
         if problem.reference:
             self._solve()
 
@@ -93,9 +93,11 @@ class Reference:
             whole = scale.rms, Scale(sensitivity).typical, conditioning.terms[name]
             yield functools.partial(_conditioned, default, dtype, sensitivity, *whole)
 
+    def precision_bounds(self, name: str, dtype: np.dtype) -> Iterator[tuple[Bound, float]]:
+        """Ever wider bounds that most elements must also meet, with how many need not."""
+        return iter(())
+
     def _refined_conditioning(self) -> Iterator[Conditioning]:
-        if self._conditioning is None:
-            self._conditioning = self._new_conditioning()
         conditioning = self._conditioning
         if conditioning.sensitivity:
             yield conditioning
@@ -103,7 +105,8 @@ class Reference:
             conditioning.refine()
             yield conditioning
 
-    def _new_conditioning(self) -> Conditioning:
+    @functools.cached_property
+    def _conditioning(self) -> Conditioning:
         floats = {k: v for k, v in self._arrays.items() if is_float(v.dtype)}
         return Conditioning(self._answer, floats, self.expected, self._seed)
 

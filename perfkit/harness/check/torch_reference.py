@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -46,6 +47,8 @@ class TorchReference(Reference):
     aliases: the outputs that are views of an input, and so move no bytes of their own.
     updates_weights: it changes a parameter of its module.
     precision: the type that `expected` was computed in, with the reason if that is not float64.
+    unjudged_grads: its backward pass reaches weights that it captured, and it does not return their
+        gradients.
     """
 
     def _solve(self) -> None:
@@ -53,6 +56,7 @@ class TorchReference(Reference):
         self._device = next((each.device for each in self._arrays.values()), torch.device("cpu"))
         weights = reference.weights(self._device.type) if isinstance(reference, Adapter) else {}
         self._weights = {name: each.array.to(self._device) for name, each in weights.items()}
+        self._has_float64 = any(each.dtype == torch.float64 for each in self._arrays.values())
         self._roundings: dict[str, OwnRounding] = {}
         try:
             native = self._run_natively()
@@ -62,7 +66,7 @@ class TorchReference(Reference):
             if not self.expected or isinstance(error, _Random):
                 raise
             floats = {k: v for k, v in self.expected.items() if v.is_floating_point() and v.numel()}
-            self._roundings = {name: OwnRounding(each, each) for name, each in floats.items()}
+            self._roundings = {k: OwnRounding(v, v, self.scale(k)) for k, v in floats.items()}
             return
         self.updates_weights = any(k in weights and not weights[k].is_state for k in native.changed)
         self._accept(*self._run_widest(native))
@@ -76,6 +80,8 @@ class TorchReference(Reference):
         what = self._problem.part("reference")
         some = any(each.numel() for each in answer.outputs.values())
         require(some, f"{what} gave no elements at {self._where}.")
+        has_values = any((sample(each) == sample(each)).any() for each in answer.outputs.values())
+        require(has_values, f"{what} gave only NaN at {self._where}, so nothing can be checked.")
         self.expected = answer.outputs
         self.precision = precision
         self.aliases = answer.aliases
@@ -83,21 +89,21 @@ class TorchReference(Reference):
         self.inplace = tuple(dict.fromkeys([*self.inplace, *changed]))
 
     def _compare_with(self, native: Tensors) -> None:
-        has_float64 = any(each.dtype == torch.float64 for each in self._arrays.values())
         for name, own in native.items():
             dtype = arrays.dtype_of(own)
             # A reference that converts to float64 by itself says nothing of the variants' type.
-            if dtype != np.float64 or has_float64:
+            if dtype != np.float64 or self._has_float64:
                 self.dtypes[name] = dtype
             if not is_float(dtype):
                 if not arrays.same(own, self.expected[name]):  # Rounding has broken a tie.
                     self.native[name] = own
             elif own.numel():
-                self._roundings[name] = rounding = OwnRounding(own, self.expected[name])
-                if not rounding.covers_native:
-                    self.native[name] = own
                 if own.numel() > LARGE_ELEMENTS and dtype != np.float64:
                     self.expected[name] = self.expected[name].float()
+                rounding = OwnRounding(own, self.expected[name], self.scale(name))
+                self._roundings[name] = rounding
+                if not rounding.covers_native:
+                    self.native[name] = own
 
     def _take_types_from(self, reference: Adapter) -> None:
         """A reference may compute in a wider type than the variants, and never cast back."""
@@ -129,8 +135,8 @@ class TorchReference(Reference):
             ):
                 raise _Random(
                     f"{self._problem.part('reference')} is random, as dropout is in training mode, "
-                    "so no variant can match it. Call .eval() on the module, or pass the random "
-                    "numbers in as an input."
+                    "so no variant can match it. Call .eval() on the module, or else pass the "
+                    "random numbers in as an input."
                 )
         return answer
 
@@ -190,8 +196,14 @@ class TorchReference(Reference):
 
     def _call_on(self, part: str, copies: Tensors, dtype: torch.dtype | None) -> Any:
         fn = getattr(self._problem, part)
-        with widened_to(dtype) if dtype else contextlib.nullcontext():
-            return calls.call(fn, self._problem.part(part), {**self._inputs, **copies}, self._keys)
+        arguments = fn, self._problem.part(part), {**self._inputs, **copies}, self._keys
+        if dtype is None:
+            return calls.call(*arguments)
+        native = torch.float64 if self._has_float64 else torch.float32
+        with widened_to(dtype, torch.finfo(native).eps) as widening:
+            result = calls.call(*arguments)
+        self.unjudged_grads |= widening.left_grads(named_results(result).values())
+        return result
 
     def _call(
         self, part: Literal["reference", "magnitude"], replaced: Mapping[str, torch.Tensor]
@@ -229,7 +241,20 @@ class TorchReference(Reference):
         for bound in super().bounds(name, dtype, given):
             yield functools.partial(_wider, bound, rounding, dtype) if rounding else bound
 
-    def _new_conditioning(self) -> Conditioning:
+    def precision_bounds(self, name: str, dtype: np.dtype) -> Iterator[tuple[Bound, float]]:
+        """An element that is small by cancellation is held to its sensitivity, not to its value."""
+        rounding = self._roundings.get(name)
+        if not rounding or dtype.itemsize != 2 or not self._conditioning.has_inputs:
+            return
+        yield lambda part, size: rounding.precise(size, dtype), rounding.most_imprecise
+        for conditioning in self._refined_conditioning():
+            moved = conditioning.sensitivity[name]
+            # If nothing has moved, the nudged run may have failed, and then it tells nothing.
+            most = rounding.most_imprecise if moved.any() else math.inf
+            yield functools.partial(_precise, rounding, dtype, moved), most
+
+    @functools.cached_property
+    def _conditioning(self) -> Conditioning:
         def answer(replaced: Mapping[str, torch.Tensor]) -> Tensors:
             return self._run(torch.float64, replaced, list(self.inplace)).outputs
 
@@ -249,6 +274,12 @@ def _wider(
     bound: Bound, rounding: OwnRounding, dtype: np.dtype, part: slice, size: torch.Tensor
 ) -> torch.Tensor:
     return torch.maximum(bound(part, size), rounding.allowed(part, dtype))
+
+
+def _precise(
+    rounding: OwnRounding, dtype: np.dtype, moved: torch.Tensor, part: slice, size: torch.Tensor
+) -> torch.Tensor:
+    return rounding.precise(size + moved[part], dtype)
 
 
 def _name(dtype: torch.dtype) -> str:

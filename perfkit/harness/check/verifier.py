@@ -94,14 +94,14 @@ class Verifier:
         offsets = self._device.differences([job for _, job in watched])
         for (operand, (target, _, _)), offset in zip(watched, offsets, strict=True):
             if offset >= 0:
-                raise _stray(operand, target - buffers.address(operand, copy) + offset)
+                raise self._stray(operand, target - buffers.address(operand, copy) + offset)
         outputs = {}
         for operand in self.binding.of_kind(*WRITTEN):
             view = buffers.view(operand, copy)
             if view.has_gaps:
                 image = self._device.download(buffers.address(operand, copy), operand.layout.size)
                 if (byte := operand.layout.first_stray(image, OUTPUT_GUARD)) is not None:
-                    raise _stray(operand, byte)
+                    raise self._stray(operand, byte)
             outputs[operand.name] = self._fetch(view)
         return outputs | {name: self._fetch(view) for name, view in self.results(result).items()}
 
@@ -218,9 +218,11 @@ class Verifier:
             found.append((operand, (target + end, source + end, size - end)))
         return found
 
-
-def _stray(operand: Operand, byte: int) -> Fault:
-    kind = "output" if operand.kind == "inplace" else operand.kind
-    place = operand.layout.place(byte, f"{kind} {operand.name!r}")
-    hint = " (if that is meant, say so with inplace=)" if place.startswith("into input") else ""
-    return Fault(f"it wrote {place}{hint}")
+    def _stray(self, operand: Operand, byte: int) -> Fault:
+        kind = "output" if operand.kind == "inplace" else operand.kind
+        place = operand.layout.place(byte, f"{kind} {operand.name!r}")
+        if not place.startswith("into input"):
+            return Fault(f"it wrote {place}")
+        if self.binding.case.has_tensors:
+            return Fault(f"it wrote {place} (if that is meant, the reference must change it too)")
+        return Fault(f"it wrote {place} (if that is meant, say so with inplace=)")

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,12 +17,21 @@ UNTOUCHED = ("__get__", "__set__", "size", "dim", "stride", "numel", "__len__", 
 IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
-class _Widening(TorchFunctionMode):
+class Widening(TorchFunctionMode):
     """Replaces narrower float types and tensors in the arguments of every PyTorch call."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, native_eps: float) -> None:
         super().__init__()
         self._dtype = dtype
+        self._native_eps = native_eps
+        # The arguments come widened, so a narrow tensor that wants a gradient has been captured.
+        self._captured: dict[int, torch.Tensor] = {}
+        self._ran_backward = False
+
+    def left_grads(self, returned: Iterable[object]) -> bool:
+        """Whether a backward pass gave captured tensors gradients that were not `returned`."""
+        grads = {id(each.grad) for each in self._captured.values() if each.grad is not None}
+        return self._ran_backward and bool(grads - set(map(id, returned)))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
@@ -39,6 +48,10 @@ class _Widening(TorchFunctionMode):
         target = args[:1] if in_place else ()
         args = (*target, *self._widened(args[len(target) :]))
         kwargs = {k: v if k == "out" else self._widened(v) for k, v in kwargs.items()}
+        self._ran_backward |= name == "backward"
+        # Its default eps follows the type, so widening would make it another function.
+        if name == "rms_norm" and len(args) < 4 and kwargs.get("eps") is None:
+            kwargs["eps"] = self._native_eps
         if name == "scaled_dot_product_attention":  # The back end that was asked for is 16-bit.
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs)
@@ -50,7 +63,11 @@ class _Widening(TorchFunctionMode):
         if isinstance(value, torch.dtype) and value in WORKING_TYPES:
             return self._dtype
         if isinstance(value, torch.Tensor) and value.is_floating_point():
-            return value.to(self._dtype) if value.itemsize < self._dtype.itemsize else value
+            if value.itemsize >= self._dtype.itemsize:
+                return value
+            if value.is_leaf and value.requires_grad:
+                self._captured[id(value)] = value
+            return value.to(self._dtype)
         return value
 
 
@@ -63,12 +80,12 @@ def uncompiled() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def widened_to(dtype: torch.dtype) -> Iterator[None]:
+def widened_to(dtype: torch.dtype, native_eps: float) -> Iterator[Widening]:
     """Inside, new float tensors, casts and captured weights all get `dtype`."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        with uncompiled(), _Widening(dtype):
-            yield
+        with uncompiled(), Widening(dtype, native_eps) as widening:
+            yield widening
     finally:
         torch.set_default_dtype(default)
