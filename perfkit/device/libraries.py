@@ -117,8 +117,13 @@ class Torch(Numba):
         if (backend := torch.cuda.get_allocator_backend()) != "native":
             raise CaptureError(f"PyTorch's {backend} allocator has no private pools")
         pool = torch.cuda.MemPool()
+        # `torch.compile` frees cuBLAS's workspace whenever it records a CUDA graph of its own. If
+        # it may do so, our graph must get another workspace, inside the pool.
+        trees = sys.modules.get("torch._inductor.cudagraph_trees")
+        own_workspace = trees.clear_cublas_manager() if trees else contextlib.nullcontext()
         # Only this thread's allocations go to the pool, so backward passes must run on it too.
-        with torch.cuda.use_mem_pool(pool), torch.autograd.set_multithreading_enabled(False):
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, torch.cuda.use_mem_pool(pool), own_workspace:
             yield pool
 
     def release(self) -> None:

@@ -24,8 +24,9 @@ def test_every_mode_of_torch_compile(mode):
 
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_a_compiled_module(mode):
-    (model,) = alike(lambda: nn.Sequential(nn.LayerNorm(512), nn.GELU()), "gpu", 1)
-    run = bench("gpu", [model, torch.compile(model, mode=mode)], normal("gpu", (4096, 512)))
+    """The product is narrow and long, so that cuBLAS splits it and needs its workspace."""
+    (model,) = alike(lambda: nn.Sequential(nn.LayerNorm(65536), nn.Linear(65536, 64)), "gpu", 1)
+    run = bench("gpu", [model, torch.compile(model, mode=mode)], normal("gpu", (64, 65536)))
     assert outcomes(run) == ["ok", "ok"] and set(run.frame["mode"]) == {"cold"}
     assert run.frame["variant"].tolist() == ["Sequential", "Sequential_compiled"]
 
