@@ -122,16 +122,3 @@ def differing_bits(array: Array, other: Array) -> tuple[int, int]:
 def same(array: Array, other: Array) -> bool:
     alike = array.shape == other.shape and array.dtype == other.dtype
     return array is other or (alike and not differing_bits(array, other)[0])
-
-
-def float64_copy(array: Array) -> Array:
-    """A copy in float64, with its elements in the same order in memory."""
-    if is_tensor(array):
-        return array.detach().to(torch_dtype(np.float64), copy=True)
-    if not array.flags.c_contiguous:
-        return array.astype(np.float64)
-    wide = np.empty(array.shape)
-    source = array.reshape(-1)
-    target = wide.reshape(-1)
-    map_slices(lambda part: np.copyto(target[part], source[part], "unsafe"), source)
-    return wide

@@ -7,6 +7,7 @@ import pytest
 import perfkit as pk
 from perfkit.driver import View, dense_strides
 from perfkit.fingerprint import fingerprint
+from perfkit.lang.cache import compile_kernels
 
 SCALE = """\
 #include <cstdint>
@@ -256,20 +257,31 @@ def test_on_the_cpu_it_is_skipped_once_its_names_are_checked(source):
         reason(scale(source, arguments={"out": "x"}))
 
 
+def test_a_kernel_that_does_not_compile_does_not_cancel_the_others(monkeypatch):
+    monkeypatch.setattr("perfkit.lang.cache.core_count", lambda: 2)
+    texts = [f"__global__ void fill(int* out) {{ *out = {value}; }}" for value in "?123"]
+    kernels = [pk.cuda_kernel(text, "fill", grid=1, block=1).kernels()[0] for text in texts]
+    with pytest.raises(pk.UsageError, match="does not compile"):
+        compile_kernels(kernels, 90)
+    assert [90 in kernel.artifacts for kernel in kernels] == [False, True, True, True]
+
+
 @pytest.mark.gpu
 def test_it_runs_in_every_type_and_its_faults_are_caught(source):
+    def is_float32(dtype):
+        return dtype == "float32"
+
     variants = [
         pk.grid(scale(source), PER=[1, 4]),
         scale(source, name="short", arguments={"N": lambda n: n - 1}),
         scale(source, name="long", arguments={"N": lambda n: n + 1}),
-        scale(source, name="broken", options=["-Dstaged=0"]),
+        scale(source, name="broken", options=["-Dstaged=0"], supports=is_float32),
     ]
     shapes = [{"n": 100_003, "dtype": np.dtype(each).name} for each in TYPES]
     run = pk.compare(problem, variants, shapes, rounds=4)
-    frame = run.frame
-    assert frame["status"].tolist() == ["ok", "ok", "failed", "failed", "failed"] * 5, frame[
-        "reason"
-    ]
+    frame = run.frame.query("status != 'skipped'")
+    each_type = ["ok", "ok", "failed", "failed"]
+    assert frame["status"].tolist() == [*each_type, "failed", *each_type * 4], [*frame["reason"]]
     for words, reason in zip(
         ["unwritten", "past its end", "scale.cu:20"], frame["reason"][2:], strict=False
     ):

@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from toys import double, doubling, normal, on_cpu, row
 
 import perfkit as pk
+from perfkit.harness.check.float64_copies import float64_copy, reusing_memory
 from perfkit.kernels import softmax
 from perfkit.selftest import sums
 
@@ -412,3 +413,35 @@ def test_ill_conditioning_excuses_only_a_little_in_bfloat16():
     setting = matrix_problem(layer_norm, 8, 512, 1, 100, ml_dtypes.bfloat16)
     passes(off_by(1), *setting)
     assert "wrong" in reason(off_by(0.85), *setting)
+
+
+def test_small_absolute_errors_in_a_bfloat16_product_cost_one_more_reference_a_draw():
+    """Tensor cores truncate as they add, so they err by the same amount on the smallest results."""
+    runs = []
+
+    def product(x):
+        runs.append(None)
+        return x @ x.T
+
+    def truncating(x):
+        wide = x.astype("f4")
+        return (wide @ wide.T - 2e-4).astype(x.dtype)
+
+    passes(truncating, *matrix_problem(product, 1024, 64, dtype=ml_dtypes.bfloat16))
+    assert len(runs) == 4
+
+
+def test_wrong_elements_are_counted_in_every_slice():
+    assert "3,000,000 of 3,000,000" in reason(lambda x: 2 * x + 1, shapes=[{"n": 3_000_000}])
+
+
+def test_a_float64_copy_s_memory_is_reused_only_once_no_view_of_it_is_left():
+    ones = np.ones((2048, 2048), "f4")
+    with reusing_memory():
+        view = float64_copy(ones)[0].T[:5]
+        address = view.ctypes.data
+        other = float64_copy(2 * ones)
+        assert view.tolist() == [1] * 5 and other.ctypes.data != address
+        del view
+        bystander = np.empty(ones.shape)  # It would get that memory, had it been freed.
+        assert float64_copy(ones).ctypes.data == address != bystander.ctypes.data

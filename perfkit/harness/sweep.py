@@ -12,6 +12,7 @@ from perfkit.harness import compiling, identity, isolation, progress
 from perfkit.harness.case_log import CaseLog
 from perfkit.harness.case_runner import measure_case
 from perfkit.harness.check.case import Case
+from perfkit.harness.check.float64_copies import reusing_memory
 from perfkit.harness.devices import working_on
 from perfkit.harness.preflight import preflight
 from perfkit.harness.recorder import Recorder
@@ -115,7 +116,7 @@ class Sweep:
         if reason := device.why_not(self.problem.library):
             self.skip(reason, recorder)
             return
-        with working_on(device, self.problem):
+        with working_on(device, self.problem), reusing_memory():
             declaration = self.declaration()
             cases = preflight(self.problem, self.variants, self.shapes, self.options, device)
             # The variants are pickled before any has run here, and gathered state that cannot be.

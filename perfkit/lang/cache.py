@@ -31,7 +31,7 @@ class Compilable(Protocol):
 
 
 def compile_kernels(kernels: Iterable[Compilable], arch: int, progress: bool = False) -> None:
-    """Makes sure that each kernel's `artifacts` holds `arch`."""
+    """Puts `arch` into each kernel's `artifacts`. It raises if one does not compile."""
     missing = []
     for kernel in dict.fromkeys(kernels):
         if arch not in kernel.artifacts:
@@ -44,15 +44,29 @@ def compile_kernels(kernels: Iterable[Compilable], arch: int, progress: bool = F
     if workers > 1 and len(missing) >= MIN_KERNELS_FOR_WORKERS:
         from joblib import Parallel, delayed
 
-        jobs = (delayed(kernel.compile)(arch) for kernel, _ in missing)
+        jobs = (delayed(_try_compile)(kernel, arch) for kernel, _ in missing)
         artifacts = Parallel(workers, return_as="generator", batch_size=1)(jobs)
     else:
         artifacts = (kernel.compile(arch) for kernel, _ in missing)
     shown = tqdm(artifacts, "compiling", len(missing), leave=False, delay=1, disable=not progress)
+    failed = []
     for artifact, (kernel, path) in zip(shown, missing, strict=True):
+        if artifact is None:
+            failed.append(kernel)
+            continue
         kernel.artifacts[arch] = artifact
         if path:
             _store(path, artifact)
+    for kernel in failed:  # Compiling it again here raises its error, with the whole traceback.
+        compile_kernels([kernel], arch)
+
+
+def _try_compile(kernel: Compilable, arch: int) -> Artifact | None:
+    """An exception in a worker would cancel the other kernels."""
+    try:
+        return kernel.compile(arch)
+    except Exception:
+        return None
 
 
 @functools.cache

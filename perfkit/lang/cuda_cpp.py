@@ -175,8 +175,9 @@ def _nvrtc() -> Any:
 def _toolkit_includes() -> list[str]:
     from cuda.pathfinder import find_nvidia_header_directory
 
-    folders = (find_nvidia_header_directory(name) for name in ("cudart", "cccl"))
-    return [f"-I{folder}" for folder in folders if folder]
+    # The runtime that pip installs with PyTorch lacks the folder crt, which a system's nvcc has.
+    folders = (find_nvidia_header_directory(name) for name in ("cudart", "cccl", "nvcc"))
+    return [f"-I{folder}" for folder in dict.fromkeys(folders) if folder]
 
 
 def _prelude(defines: Mapping[str, str]) -> str:

@@ -31,6 +31,11 @@ def attention_inputs(batch: int, heads: int, length: int, size: int, device: str
     return [_normal((batch, heads, length, size), "bfloat16", device) for _ in "qkv"]
 
 
+def attention_flops(batch: int, heads: int, length: int, size: int) -> int:
+    """Those of the unmasked scores alone. PyTorch would count all that the reference computes."""
+    return 2 * batch * heads * length * (length + 1) * size
+
+
 def attention(
     q: Array,
     k: Array,

@@ -8,6 +8,7 @@ import numpy as np
 from perfkit import arrays
 from perfkit.arrays import Array
 from perfkit.errors import UsageError
+from perfkit.harness.check.float64_copies import float64_copy
 from perfkit.spec.tolerance import sizes
 
 Arrays = Mapping[str, Array]
@@ -57,7 +58,7 @@ class Conditioning:
             self.sensitivity[name] = moved
 
     def _nudged(self, array: Array) -> Array:
-        flat = arrays.float64_copy(array).reshape(-1)
+        flat = float64_copy(array).reshape(-1)
         seed = int(self._rng.integers(1 << 31))
 
         def nudge(part: slice) -> None:
@@ -69,7 +70,7 @@ class Conditioning:
     def _push_one(self) -> None:
         """If one input reaches r outputs, then an output is reached by r x inputs / outputs."""
         name, largest = max(self._floats.items(), key=lambda item: arrays.count(item[1]))
-        flat = arrays.float64_copy(largest).reshape(-1)
+        flat = float64_copy(largest).reshape(-1)
         flat[int(self._rng.integers(len(flat)))] *= 1 + PUSH
         for output, moved in self._movement({name: flat.reshape(largest.shape)}).items():
             reached = int(arrays.namespace(moved).count_nonzero(moved))

@@ -146,11 +146,13 @@ def _errors(case: Case, name: str, got: Array, tolerance: Tolerance | None) -> E
     """Tries ever wider bounds, until one admits the output or none is left."""
     native = None if tolerance else case.reference.native.get(name)
     for bound in case.reference.bounds(name, arrays.dtype_of(got), tolerance):
-        errors = _compare(got, case.expected[name], bound, native)
+        errors = _compare(got, case.expected[name], bound, native, stops_early=not tolerance)
         if not errors.wrong:
             break
-    if errors.wrong or tolerance:
+    if tolerance:
         return errors
+    if errors.wrong:
+        return _compare(got, case.expected[name], bound, native)
     imprecise = errors
     for bound, most in case.reference.precision_bounds(name, arrays.dtype_of(got)):
         imprecise = _compare(got, case.expected[name], bound, native)
@@ -184,13 +186,20 @@ def _is_nearest(got: Array, want: Array) -> Array:
     return same
 
 
-def _compare(output: Array, expected: Array, bound: Bound, native: Array | None) -> Errors:
+def _compare(
+    output: Array, expected: Array, bound: Bound, native: Array | None, stops_early: bool = False
+) -> Errors:
+    """With `stops_early`, it skips the remaining slices once it has found a wrong element."""
     xp = arrays.namespace(output)
     floats = is_float(arrays.dtype_of(output))
     flat = output.reshape(-1)
+    found_wrong = False
 
     @np.errstate(all="ignore")
     def in_slice(part: slice) -> Errors:
+        nonlocal found_wrong
+        if stops_early and found_wrong:
+            return Errors(0.0, 0.0)
         got = flat[part]
         want = expected.reshape(-1)[part]
         error = _distance(got, want)
@@ -203,6 +212,7 @@ def _compare(output: Array, expected: Array, bound: Bound, native: Array | None)
         wrong = error > allowed
         if not wrong.any():
             return Errors(ratio, float(error.max()))
+        found_wrong = True
         at = arrays.first_true(wrong)
         values = cast(got, np.float64)[wrong]
         return Errors(

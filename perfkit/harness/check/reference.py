@@ -12,6 +12,7 @@ from perfkit.dtypes import Unit, is_float, unit_of
 from perfkit.errors import UsageError, require
 from perfkit.harness.check import default_tolerance
 from perfkit.harness.check.conditioning import Conditioning
+from perfkit.harness.check.float64_copies import float64_copy
 from perfkit.harness.check.inputs import checked_values
 from perfkit.spec import Problem, Shape, calls
 from perfkit.spec.tolerance import Scale, Tolerance, sizes
@@ -165,5 +166,5 @@ def _widened(value: object) -> object:
     if isinstance(value, np.generic) and is_float(value.dtype):
         return value.astype(np.float64)
     if isinstance(value, np.ndarray):
-        return arrays.float64_copy(value) if is_float(value.dtype) else value.copy()
+        return float64_copy(value) if is_float(value.dtype) else value.copy()
     return value
