@@ -51,7 +51,7 @@ def _empty(size: int) -> np.ndarray:
     else:
         unused.clear()  # They were an earlier shape's.
         block = np.empty(size)
-    # NumPy lets every view refer to the array that was made from a buffer, and not to `block`.
+    # Views of an array made from a buffer keep that array alive, so this waits for the last view.
     handed_out = np.frombuffer(block.data)
     weakref.finalize(handed_out, unused.append, block)
     return handed_out
