@@ -83,6 +83,13 @@ def to_tensor(array: np.ndarray) -> Array:
     return integers.view(torch_dtype(array.dtype))
 
 
+def nan_to_num(magnitudes: Array, number: float, infinity: float) -> Array:
+    """Replaces NaN and infinity. NumPy takes ten passes for that, so one first looks for them."""
+    if not is_tensor(magnitudes) and np.isfinite(np.max(magnitudes, initial=0)):
+        return magnitudes
+    return namespace(magnitudes).nan_to_num(magnitudes, nan=number, posinf=infinity)
+
+
 def first_true(mask: Array) -> int:
     return int(cast(mask, np.uint8).argmax())
 

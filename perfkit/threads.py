@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 MAX_THREADS = 16
-# A slice of this many elements keeps its temporary arrays in one core's cache.
-SLICE_ELEMENTS = 1 << 17
+# With smaller slices the threads queue for the GIL, and with larger ones they leave the caches.
+SLICE_ELEMENTS = 1 << 18
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

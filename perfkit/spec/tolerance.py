@@ -17,8 +17,7 @@ SAMPLE = 1 << 16
 
 def sizes(values: Array) -> Array:
     """Magnitudes in float64, with 0 for NaN and infinities: those must be matched exactly."""
-    magnitudes = abs(arrays.cast(values, np.float64))
-    return arrays.namespace(values).nan_to_num(magnitudes, nan=0.0, posinf=0.0)
+    return arrays.nan_to_num(abs(arrays.cast(values, np.float64)), 0.0, infinity=0.0)
 
 
 def sample(values: Array) -> np.ndarray:

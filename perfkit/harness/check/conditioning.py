@@ -52,7 +52,6 @@ class Conditioning:
     def _nudge_all(self) -> None:
         nudged = {name: self._nudged(array) for name, array in self._floats.items()}
         for name, moved in self._movement(nudged).items():
-            moved /= NUDGE
             if name in self.sensitivity:
                 arrays.namespace(moved).maximum(moved, self.sensitivity[name], out=moved)
             self.sensitivity[name] = moved
@@ -77,7 +76,7 @@ class Conditioning:
             self.terms[output] = max(self.terms[output], reached * len(flat) / max(len(moved), 1))
 
     def _movement(self, replaced: Arrays) -> dict[str, Array]:
-        """How far each output's elements move, as a flat array."""
+        """How far each output's elements move, in units of NUDGE, as a flat array."""
         try:
             moved = self._reference(replaced)
         except (UsageError, MemoryError):  # It insists on something that the nudge broke.
@@ -103,7 +102,7 @@ def _distance(new: Array, old: Array) -> Array:
 
     @np.errstate(all="ignore")
     def subtract(part: slice) -> None:
-        distance[part] = sizes(widened(after[part]) - widened(before[part]))
+        distance[part] = sizes(widened(after[part]) - widened(before[part])) / NUDGE
 
     arrays.map_slices(subtract, before)
     return distance

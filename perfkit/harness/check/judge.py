@@ -170,7 +170,7 @@ def _distance(got: Array, want: Array) -> Array:
     error = abs(wide - cast(want, np.float64))
     if not is_float(dtype):  # float64 cannot tell all 64-bit integers apart.
         return xp.where(got != want, error.clip(min=1e-300), 0.0)
-    return xp.nan_to_num(error, nan=math.inf, posinf=math.inf)
+    return arrays.nan_to_num(error, math.inf, infinity=math.inf)
 
 
 @np.errstate(all="ignore")
@@ -204,12 +204,13 @@ def _compare(
         want = expected.reshape(-1)[part]
         error = _distance(got, want)
         allowed = bound(part, sizes(want))
-        if (error > allowed).any():
+        wrong = error > allowed
+        if wrong.any():
             for right in (want, None if native is None else native.reshape(-1)[part]):
                 if right is not None:
                     error[_is_nearest(got, right) if floats else got == right] = 0
-        ratio = float(xp.nan_to_num(error / allowed, nan=0.0, posinf=math.inf).max())
-        wrong = error > allowed
+            wrong = error > allowed
+        ratio = float(arrays.nan_to_num(error / allowed, 0.0, infinity=math.inf).max())
         if not wrong.any():
             return Errors(ratio, float(error.max()))
         found_wrong = True
