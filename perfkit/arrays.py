@@ -65,6 +65,12 @@ def cast(array: Array, dtype: DTypeLike) -> Array:
     return array.to(torch_dtype(dtype)) if is_tensor(array) else array.astype(dtype, copy=False)
 
 
+def copy(array: Array) -> Array:
+    if not is_tensor(array):
+        return array.copy(order="K")
+    return array.detach().clone().requires_grad_(array.requires_grad)
+
+
 def bits(array: Array) -> Array:
     """Views the elements as integers of the same size. PyTorch computes only with signed ones."""
     size = array.dtype.itemsize

@@ -51,6 +51,10 @@ def parser() -> argparse.ArgumentParser:
     add("--device", choices=("gpu", "cpu"), default="gpu")
     add("--eval", action="store_true", help="put the modules into eval mode")
     add("--tolerance", type=float, metavar="X", help="allow this relative error instead")
+    add(
+        "--bytes", type=float, metavar="N", help="the true traffic, if inputs are read only in part"
+    )
+    add("--flops", type=float, metavar="N", help="the true count, if PyTorch's is wrong")
     add("--save", type=Path, metavar="RUN", help="also write a run file")
 
     add = command("show", "print a run file").add_argument
@@ -117,8 +121,8 @@ def _run(given: argparse.Namespace) -> int:
     if given.command == "bench":
         from perfkit.frontends.task_files import bench_task
 
-        settings = {"eval_mode": given.eval, "tolerance": given.tolerance, "save": given.save}
-        return bench_task(given.task, given.solutions, given.device, **settings)
+        settings = {name: getattr(given, name) for name in ("tolerance", "bytes", "flops", "save")}
+        return bench_task(given.task, given.solutions, given.device, given.eval, **settings)
     if given.command == "report":
         from perfkit.project import parameters
         from perfkit.project.report import Request, report

@@ -129,6 +129,64 @@ def test_isolation_survives_crashes_and_hangs():
         assert words in found
 
 
+def test_isolation_survives_a_crash_or_a_hang_long_after_the_trial():
+    def failing_late(fail):
+        calls = []
+
+        def variant(x):
+            calls.append(1)
+            return fail() if len(calls) > 60 else 2 * x
+
+        return variant
+
+    late = {"crashes": lambda: ctypes.string_at(0), "hangs": lambda: time.sleep(100)}
+    variants = [double, {name: failing_late(fail) for name, fail in late.items()}, add]
+    run = on_cpu(variants, isolate=True, timeout=2, rounds=40)
+    assert run.frame["samples"].fillna(0).tolist() == [40, 0, 0, 40] and run.complete
+    assert "SIGSEGV" in row(run, "crashes").reason and "time limit" in row(run, "hangs").reason
+
+
+def test_isolation_blames_no_variant_for_an_error_of_the_reference():
+    problem = pk.Problem("p", doubling.inputs, lambda x, n: 2 * x if n < 30 else 1 / 0)
+    with pytest.raises(pk.UsageError, match="`reference` of problem 'p' raised ZeroDivisionError"):
+        on_cpu([double], problem, SHAPES[1:], isolate=True)
+
+
+FORKING = """
+import os, sys, numpy as np, perfkit as pk
+from toys import add, normal
+
+def forking(leave, after=0):
+    calls = []
+    def fn(x):
+        calls.append(1)
+        if len(calls) > after:
+            if not (pid := os.fork()):
+                return leave()
+            codes.add(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        return 2 * x
+    return fn
+
+codes = set()
+variants = {
+    "exits": forking(lambda: sys.exit(3)),
+    "exits_late": forking(lambda: sys.exit(4), after=20),
+    "raises": forking(lambda: 1 / 0),
+    "returns": forking(lambda: None),
+}
+problem = pk.Problem("p", normal, forking(lambda: sys.exit(5)))
+run = pk.compare(problem, variants, [{"n": 9}], device="cpu", rounds=8, warmup=0, save=%r)
+print(sorted(codes), set(run.frame["status"]))
+"""
+
+
+def test_a_forked_child_never_carries_on_with_the_sweep(tmp_path):
+    done = python(FORKING % str(tmp_path / "run.jsonl"), timeout=120)
+    assert done.stdout == "[0, 1, 3, 4, 5] {'ok'}\n", done.stderr[-2000:]
+    kinds = [record["record"] for record in pk.load(tmp_path / "run.jsonl").records]
+    assert (kinds.count("gate"), kinds.count("run_end")) == (4, 1)
+
+
 def test_isolation_names_what_it_cannot_send():
     lock = threading.Lock()
     with pytest.raises(pk.Error, match="variant 'locked'"):
@@ -148,6 +206,5 @@ def test_isolation_sends_a_variant_as_it_was_before_it_ran():
 @pytest.mark.parametrize("name", catalog.names())
 def test_built_in_variants_can_be_sent_to_a_child(name):
     problem, variants = pk.builtin(name)
-    for variant in variants.values():
-        sent = pickle.loads(isolation.pack(problem, variant, Options()))
-        assert (sent[0].name, sent[1].name) == (name, variant.name)
+    sent = pickle.loads(isolation.pack(problem, list(variants.values()), Options()))
+    assert (sent[0].name, [each.name for each in sent[1]]) == (name, list(variants))

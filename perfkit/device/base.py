@@ -48,6 +48,9 @@ class GpuClocks(Protocol):
         queueing takes over `timeout_s`, as it must if `work` waits for the card.
         """
 
+    def empty_held_us(self) -> float:
+        """What `time_held` gives for an empty kernel."""
+
     def waits_for_card(self, work: Work, timeout_s: float) -> bool:
         """Whether `work` waits for the card before it returns, on whichever stream."""
 
@@ -100,6 +103,10 @@ class Device(ABC):
 
     @abstractmethod
     def roofs(self) -> list[Roof]: ...
+
+    def owns(self, address: int) -> bool:
+        """Whether the address lies in memory from `allocate`. Only a GPU keeps track of that."""
+        return False
 
     def using(self, library: Library) -> AbstractContextManager[object]:
         """Makes the timed stream the library's current one."""

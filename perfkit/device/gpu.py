@@ -18,6 +18,10 @@ from perfkit.driver import Memory, View, cu, nvml
 from perfkit.lang.cache import compile_kernels
 from perfkit.spec import Conditions, Library
 
+SECOND_STREAM_LAUNCHES = 64
+# Each of them lasts this long, so that they queue up however slow the host is.
+QUEUEING_NS = 20_000
+
 
 def current() -> "Gpu":
     return _of_context(driver.context())
@@ -27,6 +31,19 @@ def current() -> "Gpu":
 def _of_context(context: int) -> "Gpu":
     # It lasts as long as the process, because PyTorch keeps memory for each stream that it sees.
     return Gpu()
+
+
+def _enter_multi_stream_state(timed: int) -> None:
+    """Puts the context into the state of nearly every real program, before anything is timed.
+
+    Once a second stream has queued some eight launches, every launch in a graph takes 0.2 to 0.4 µs
+    longer. Nothing but a new context undoes that, and any library may set it off at any time.
+    """
+    for stream in (timed, driver.new_stream()):
+        launch = utility_kernels.pause().over(1, QUEUEING_NS).bind(stream)
+        for _ in range(SECOND_STREAM_LAUNCHES):
+            launch()
+        driver.wait_for(stream)
 
 
 class Gpu(Device):
@@ -42,6 +59,7 @@ class Gpu(Device):
         for kernel in kernels:
             kernel.load()
         self.stream = driver.new_stream()
+        _enter_multi_stream_state(self.stream)
         self.clocks = EventClocks(self, self.stream)
         self._jobs = JobTable(self.stream, self.synchronize)
         # Each rank has a stream, and an event on it. Rank 0 has the timed stream.
@@ -61,6 +79,9 @@ class Gpu(Device):
             memory = driver.allocate(nbytes)
         self._allocations.add(memory)
         return memory
+
+    def owns(self, address: int) -> bool:
+        return any(0 <= address - each.address < each.nbytes for each in self._allocations)
 
     def upload(self, data: np.ndarray) -> Memory:
         memory = self.allocate(data.nbytes)

@@ -29,6 +29,7 @@ class EventClocks:
         self._flags = host_bytes(self._flag_memory.address, 2)
         self._pause = utility_kernels.pause().over(1, PAUSE_NS).bind(stream)
         self._flush: Work | None = None
+        self._empty_held_us: float | None = None
 
     def capture(self, work: Work, library: Library = "numba") -> Graph:
         self._device.synchronize()
@@ -65,6 +66,12 @@ class EventClocks:
             if delay_s:
                 time.sleep(delay_s)
         return self._elapsed()
+
+    def empty_held_us(self) -> float:
+        if self._empty_held_us is None:
+            empty = utility_kernels.empty(False).over(1).bind(self._stream)
+            self._empty_held_us = min(self.time_held(self.l2_flush(), empty, 10) for _ in range(5))
+        return self._empty_held_us
 
     def waits_for_card(self, work: Work, timeout_s: float) -> bool:
         try:

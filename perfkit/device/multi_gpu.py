@@ -8,7 +8,9 @@ import numpy as np
 from perfkit import driver
 from perfkit.device import gpu
 from perfkit.device.base import Jobs
-from perfkit.driver import Memory
+from perfkit.driver import Memory, View
+from perfkit.errors import UnsupportedError
+from perfkit.spec import Library
 
 
 def of(ordinals: Sequence[int]) -> gpu.Gpu:
@@ -34,6 +36,12 @@ class MultiGpu(gpu.Gpu):
     def allocate(self, nbytes: int, rank: int = 0) -> Memory:
         with driver.inside(self._context_of(rank)):
             return super().allocate(nbytes)
+
+    def wrap(self, view: View, library: Library) -> object:
+        if library != "numba" and driver.card_of(view.address) not in (None, driver.ordinal()):
+            # PyTorch would copy it to the first card, and CuPy would launch there.
+            raise UnsupportedError("only Numba's arrays can lie on another card than the first")
+        return super().wrap(view, library)
 
     def copy(self, jobs: Jobs) -> None:
         for target, source, nbytes in np.asarray(jobs).tolist():

@@ -6,6 +6,7 @@ loads no CUDA package: the first call into the driver does.
 
 from perfkit.driver.api import *
 from perfkit.driver.contexts import *
+from perfkit.driver.foreign_arrays import *
 from perfkit.driver.graphs import *
 from perfkit.driver.launches import *
 from perfkit.driver.memory import *

@@ -86,9 +86,19 @@ def context() -> int:
 
 
 @functools.cache
-def context_of_card(ordinal: int) -> int:
+def card_count() -> int:
     _require_gpu()
-    count = check(cu.cuDeviceGetCount())
+    return int(check(cu.cuDeviceGetCount()))
+
+
+def ordinal() -> int:
+    """The number of the card that this thread's launches go to."""
+    return int(_device())
+
+
+@functools.cache
+def context_of_card(ordinal: int) -> int:
+    count = card_count()
     if not 0 <= ordinal < count:
         raise UsageError(f"There is no card {ordinal}: the driver sees {count}, counted from 0.")
     return int(check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(ordinal)))))

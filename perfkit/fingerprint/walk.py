@@ -294,7 +294,7 @@ class _Walk:
             if "registry" in vars(fn):  # functools.singledispatch made it.
                 self.value(vars(fn)["registry"], name)
             elif "__wrapped__" in vars(fn) or fn.__closure__:
-                self.wrapper(fn, name, list(_closure(fn).values()))
+                self.wrapper(fn, name, list(wrappers.closure(fn).values()))
             return
         self.functions.append(fn)
         source = syntax.source_of(code.co_filename)
@@ -311,7 +311,7 @@ class _Walk:
 
         names = (syntax.global_names(code) | summary.decorators) - {"__file__", "__name__"}
         scope = {each: fn.__globals__[each] for each in names if each in fn.__globals__}
-        scope |= _closure(fn)
+        scope |= wrappers.closure(fn)
         chains = (chain for chain in sorted(summary.chains) if chain.partition(".")[0] in scope)
         reached = dict(self.resolve(chain, scope) for chain in chains)
         if skips_prose:  # A constant that holds a message does not count either.
@@ -390,7 +390,9 @@ class _Walk:
                 return
             self.value(inner, name)
             summary = syntax.summarize_function(inner.__code__, syntax.source_of(filename), False)
-            visible = inner.__globals__.keys() | _closure(inner).keys() | vars(builtins).keys()
+            visible = (
+                inner.__globals__.keys() | wrappers.closure(inner).keys() | vars(builtins).keys()
+            )
             if summary.decorators and summary.decorators <= visible:
                 return  # The settings stand in its decorators, which count with its code.
         elif "<locals>" not in getattr(wrapper, "__qualname__", "") and wrapper.__module__:
@@ -410,16 +412,6 @@ def _own_description(value: object) -> Any:
     found = attributes.get("__fingerprint__")
     copied = found is getattr(attributes.get("__wrapped__"), "__dict__", {}).get("__fingerprint__")
     return None if copied else found
-
-
-def _closure(fn: FunctionType) -> dict[str, object]:
-    found = {}
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:  # The variable has not been assigned yet.
-            continue
-    return found
 
 
 def _chosen_fields(value: Any) -> dict[str, object]:

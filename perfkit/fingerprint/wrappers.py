@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from types import MappingProxyType, MethodType
+from types import FunctionType, MappingProxyType, MethodType
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,16 @@ def contents(value: Any) -> tuple[object, ...] | None:
         if key[0] == "numba" and hasattr(value, "py_func"):
             return _numba_function(value)
     return None
+
+
+def closure(fn: FunctionType) -> dict[str, object]:
+    found = {}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:  # The variable has not been assigned yet.
+            continue
+    return found
 
 
 def _checksum(tensor: Any) -> int:

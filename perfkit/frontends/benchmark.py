@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from perfkit import arrays
 from perfkit.errors import UsageError, require, unknown
-from perfkit.frontends.positional import Positional, named_inputs, signature_of
+from perfkit.frontends.positional import Positional, arguments_of, named_inputs, signature_of
 from perfkit.harness.compare import compare
 from perfkit.report.run import Run
 from perfkit.spec import Adapter, Default, Problem, Tolerance, Variant, Variants, calls
@@ -37,6 +37,8 @@ def bench(
     reference: Callable[..., Any] | None = None,
     tolerance: Tolerance | float | None = None,
     flops: Callable[..., float] | float | None = None,
+    bytes: Callable[..., float] | float | None = None,
+    edge_cases: Mapping[str, Callable[..., Any]] | None = None,
     name: str | None = None,
     **options: Any,
 ) -> Run:
@@ -46,12 +48,16 @@ def bench(
     inputs: a function of a shape's keys, which is seeded and called twice, or else ready tensors.
     reference: takes the first variant's place as the true answer.
     flops: a count, or a function that names shape keys or inputs. By default, PyTorch counts.
+    bytes: the traffic, given in the same way. By default, it is the inputs plus the outputs.
+    edge_cases: further inputs by name, which are checked and never timed. Each is a function that
+        takes the inputs as a variant does, and returns others of the same shapes.
     options: those of `compare`.
     """
     known = list(inspect.signature(compare).parameters)[3:]
     for option in set(options) - set(known):
         raise unknown("option", option, known)
-    return compare(*declare(variants, inputs, shapes, reference, tolerance, flops, name), **options)
+    settings = tolerance, flops, bytes, edge_cases, name
+    return compare(*declare(variants, inputs, shapes, reference, *settings), **options)
 
 
 def declare(
@@ -61,6 +67,8 @@ def declare(
     reference: Callable[..., Any] | None,
     tolerance: Tolerance | float | None,
     flops: Callable[..., float] | float | None,
+    nbytes: Callable[..., float] | float | None,
+    edge_cases: Mapping[str, Callable[..., Any]] | None,
     name: str | None,
 ) -> Benchmark:
     """Runs none of the user's code, so that a study can replay it with no GPU."""
@@ -92,11 +100,28 @@ def declare(
         name or first.name,
         _Inputs(inputs, truth.fn, keys),
         truth,
-        flops=None if flops is None else _Flops(flops, keys),
+        flops=None if flops is None else _Cost(flops, keys),
+        bytes=None if nbytes is None else _Cost(nbytes, keys),
+        edge_cases=_edge_cases({} if edge_cases is None else edge_cases, truth.fn),
         tolerance=tolerance,
         arrays="torch",
     )
     return Benchmark(problem, adapted, plain)
+
+
+def _edge_cases(given: Any, reference: object) -> Any:
+    """`Problem` refuses whatever is not a dict of functions."""
+
+    def by_name(fn: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
+        def replaced(**inputs: Any) -> dict[str, Any]:
+            args, kwargs = arguments_of(inputs)
+            return named_inputs(fn(*args, **kwargs), reference)
+
+        return replaced
+
+    if not isinstance(given, Mapping):
+        return given
+    return {name: by_name(fn) if callable(fn) else fn for name, fn in given.items()}
 
 
 def _named(variants: Variants) -> dict[str, Variant]:
@@ -177,8 +202,8 @@ class _Inputs:
         return self._given
 
 
-class _Flops:
-    """A problem's `flops`, from a count or from a function that takes what it names."""
+class _Cost:
+    """A problem's `flops` or `bytes`, from a count or from a function that takes what it names."""
 
     def __init__(self, given: Callable[..., float] | float, keys: _Keys) -> None:
         self._given = given

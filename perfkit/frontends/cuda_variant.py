@@ -194,14 +194,16 @@ class CudaLauncher(Adapter):
         return listed
 
     def bind(self, /, **arguments: Any) -> Work:
-        return self.bind_copies(lambda copy: arguments, 1)[0]
+        driver.require_current_card(arguments)
+        work = self.bind_copies(lambda copy: arguments, 1)[0]
+        return driver.ordered(work, arguments, _stream_of(arguments))
 
     def bind_copies(
         self, arguments_of: Callable[[int], Mapping[str, Any]], count: int
     ) -> list[Work]:
         first = dict(arguments_of(0))
-        array = next((each for each in first.values() if hasattr(each, "dtype")), None)
-        stream = driver.stream_handle(first.pop("stream", None), array)
+        stream = _stream_of(first)
+        first.pop("stream", None)
         kernel, config, cells = self.plan(first, arguments_of, count, driver.card().arch)
         if 0 in config.grid:
             return [lambda: None] * count
@@ -261,6 +263,11 @@ class CudaLauncher(Adapter):
             fits and 0 < len(sizes) <= 3, f"The {name} of {self.entry} is {given}. Give {rule}."
         )
         return tuple(map(int, sizes))
+
+
+def _stream_of(arguments: Mapping[str, Any]) -> int:
+    array = next((each for each in arguments.values() if hasattr(each, "dtype")), None)
+    return driver.stream_handle(arguments.get("stream"), array)
 
 
 def _match(parameter: str, known: list[str]) -> str:

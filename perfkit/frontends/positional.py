@@ -56,6 +56,11 @@ def named_inputs(made: Any, fn: object) -> dict[str, Any]:
     return {**found, CALL: (args, kwargs)}
 
 
+def arguments_of(inputs: Mapping[str, Any]) -> Any:
+    """Undoes `named_inputs`. It returns the positional arguments, and those by keyword."""
+    return _filled(inputs[CALL], inputs)
+
+
 def _like(sequence: Sequence[object], items: list[object]) -> object:
     make: Any = getattr(sequence, "_make", type(sequence))
     return make(items)
@@ -97,7 +102,7 @@ class Positional(Adapter):
         return self._weights.weights
 
     def bind(self, /, **arguments: Any) -> Callable[[], object]:
-        args, kwargs = _filled(arguments[CALL], arguments)
+        args, kwargs = arguments_of(arguments)
         if self.module is not self.fn and hasattr(self.fn, "bind"):
             call = self.fn.bind(*args, **kwargs)
         else:

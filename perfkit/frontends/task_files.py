@@ -23,12 +23,13 @@ def bench_task(
     task_path: Path,
     solution_paths: Sequence[Path],
     device: DeviceKind,
-    *,
     eval_mode: bool = False,
-    tolerance: float | None = None,
-    save: Path | None = None,
+    **options: Any,
 ) -> int:
-    """Prints the table. It returns 1 if a solution is wrong, and raises if one got no verdict."""
+    """Prints the table. It returns 1 if a solution is wrong, and raises if one got no verdict.
+
+    `options` go to `bench`.
+    """
     for path in (task_path, *solution_paths):
         require(path.is_file(), f"There is no file {path}.")
     found = why_not_importable("torch") or find_device(device)
@@ -59,7 +60,7 @@ def bench_task(
     shape = {}
     with contextlib.suppress(Exception), torch.device("meta"):  # This draws sizes, and no values.
         shape = described(task.get_inputs(), model)
-    options: dict[str, Any] = {"tolerance": tolerance, "seed": SEED, "device": device, "save": save}
+    options |= {"seed": SEED, "device": device}
     try:
         with torch.no_grad():
             run = bench(

@@ -1,18 +1,35 @@
 """Writes the records of one problem at one shape."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
+from perfkit.harness import forks
 from perfkit.runs.records import CaseKey, GateMetrics, GateRecord, Record, SkipRecord
 
 Emit = Callable[[Record], None]
+# It gets the name of the variant that is about to run, and then None once that has finished.
+Announce = Callable[[str | None], None]
 
 
 class CaseLog:
     """`key` holds the fields that each of those records starts with."""
 
-    def __init__(self, emit: Emit, problem: str, shape: str) -> None:
+    def __init__(
+        self, emit: Emit, problem: str, shape: str, announce: Announce = lambda variant: None
+    ) -> None:
         self.emit = emit
         self.key = CaseKey(problem=problem, shape=shape)
+        self._announce = announce
+
+    @contextlib.contextmanager
+    def running(self, variant: str) -> Iterator[None]:
+        """Surrounds each step that runs a variant's code, so that a crash can be blamed on it."""
+        self._announce(variant)
+        try:
+            with forks.contained():
+                yield
+        finally:
+            self._announce(None)
 
     def passed(self, variant: str, metrics: GateMetrics) -> None:
         self.emit({"record": "gate", **self.key, "variant": variant, "status": "ok", **metrics})

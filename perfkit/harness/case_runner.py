@@ -1,7 +1,8 @@
-"""Measures one case: gates each variant, and then times those that passed."""
+"""Measures one case: gates each variant, checks the edge cases, and times those that passed."""
 
+import contextlib
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from perfkit.device.base import Device
 from perfkit.errors import UnsupportedError, UsageError, describe, is_out_of_memory
@@ -10,9 +11,9 @@ from perfkit.fingerprint.origins import is_library
 from perfkit.harness import compiling
 from perfkit.harness.case_log import CaseLog
 from perfkit.harness.check.case import Case
-from perfkit.harness.check.gate import CheckedVariant, Gate
-from perfkit.harness.check.judge import Fault
-from perfkit.harness.check.staging import DeviceInputs
+from perfkit.harness.check.gate import CheckedVariant, Gate, check_once
+from perfkit.harness.check.judge import Fault, has_similar_answers
+from perfkit.harness.check.staging import Buffers, DeviceInputs
 from perfkit.harness.devices import why_skipped
 from perfkit.harness.timing.rounds import Rounds
 from perfkit.runs.records import CaseRecord
@@ -25,10 +26,12 @@ def measure_case(
     variants: Sequence[Variant],
     options: Options,
     log: CaseLog,
-    may_run: Callable[[Variant], bool] = lambda variant: True,
+    left_out: Collection[str] = (),
 ) -> None:
-    """`may_run` is asked just before a variant's first launch. If it says no, it must log why."""
-    passed, fewest_bytes = _gate_all(device, case, variants, log, may_run)
+    """`left_out` names variants that must not run. The caller logs why."""
+    passed, fewest_bytes = _gate_all(device, case, variants, log, left_out)
+    for name in case.problem.edge_cases:
+        passed = _check_edge_case(name, passed, log)
     Rounds(device, passed, fewest_bytes, options, log).run()
 
 
@@ -37,27 +40,49 @@ def _gate_all(
     case: Case,
     variants: Sequence[Variant],
     log: CaseLog,
-    may_run: Callable[[Variant], bool],
+    left_out: Collection[str],
 ) -> tuple[list[CheckedVariant], int]:
     """Returns those that passed, and the fewest bytes that any moves. It frees the second draw."""
     other = case.another_draw()
     same_draws = case.has_inputs_of(other)
     if same_draws and case.has_tensors and repr(_scalars(case)) == repr(_scalars(other)):
         other = case
-    probe_bytes = {v.name: case.cost(v.bytes, v.part("bytes")) for v in variants if v.bytes}
     _ = case.outputs, other.outputs  # This runs the reference, whose errors are no variant's.
-    nbytes = case.bytes
-    if not case.problem.bytes:
-        nbytes += sum(weight.array.nbytes for weight in case.weights(variants[0]).values())
+    record = _case_record(device, case, variants, log)
+    record["same_draws"] = same_draws
+    if case.arrays and not same_draws and has_similar_answers(case, other):
+        record["similar_answers"] = True
+    log.emit(record)
+
+    timed = DeviceInputs(device, case)
+    gate = Gate(timed, timed if other is case else DeviceInputs(device, other))
+    passed = []
+    for variant in (each for each in variants if each.name not in left_out):
+        if reason := why_skipped(variant, case.keys, device):
+            log.skipped(variant.name, reason)
+            continue
+        with _blaming(variant, device, log):
+            checked = gate.admit(variant)
+            log.passed(variant.name, checked.metrics)
+            passed.append(checked)
+    return passed, min([int(record["bytes"]), *map(int, record["probe_bytes"].values())])
+
+
+def _case_record(
+    device: Device, case: Case, variants: Sequence[Variant], log: CaseLog
+) -> CaseRecord:
     record: CaseRecord = {
         "record": "case",
         **log.key,
-        "bytes": nbytes,
+        "bytes": case.bytes,
         "flops": case.flops,
-        "probe_bytes": dict(probe_bytes),
-        "same_draws": same_draws,
+        "probe_bytes": {v.name: case.cost(v.bytes, v.part("bytes")) for v in variants if v.bytes},
         "unit": case.unit,
     }
+    if case.problem.bytes:
+        record["declared_bytes"] = True
+    else:
+        record["bytes"] += sum(each.array.nbytes for each in case.weights(variants[0]).values())
     if case.reference.precision:
         record["precision"] = case.reference.precision
     if case.reference.unjudged_grads:
@@ -67,46 +92,56 @@ def _gate_all(
 
         record["toolchain"] = toolchain()
         record["builds"] = builds
-    log.emit(record)
+    return record
 
-    timed = DeviceInputs(device, case)
-    gate = Gate(timed, timed if other is case else DeviceInputs(device, other))
-    passed = []
-    for variant in variants:
-        if reason := why_skipped(variant, case.keys, device):
-            log.skipped(variant.name, reason)
-        elif may_run(variant) and (checked := _admit(gate, variant, log)):
-            passed.append(checked)
-    return passed, min([nbytes, *probe_bytes.values()])
+
+def _check_edge_case(name: str, passed: list[CheckedVariant], log: CaseLog) -> list[CheckedVariant]:
+    """Returns the variants that are right on these further inputs too, or that declare a limit."""
+    variants = (each.binding.variant for each in passed)
+    chosen = [each for each in variants if each.role != "probe" and name not in each.limits]
+    if not chosen:
+        return passed
+    inputs = passed[0].binding.inputs.edge_case(name)
+    buffers = Buffers(inputs.device, copies=1)
+    unproven = {variant.name for variant in chosen}
+    for variant in chosen:
+        limit = f"If that is beyond its range, say so with pk.Variant(limits={{{name!r}: 'why'}})"
+        with _blaming(variant, inputs.device, log, f"on the edge case {name!r}: ", limit):
+            check_once(inputs, variant, buffers)
+            unproven.remove(variant.name)
+    return [each for each in passed if each.name not in unproven]
 
 
 def _scalars(case: Case) -> dict[str, object]:
     return {name: value for name, value in case.inputs.items() if name not in case.arrays}
 
 
-def _admit(gate: Gate, variant: Variant, log: CaseLog) -> CheckedVariant | None:
+@contextlib.contextmanager
+def _blaming(
+    variant: Variant, device: Device, log: CaseLog, where: str = "", advice: str = ""
+) -> Iterator[None]:
+    """Whatever goes wrong inside is logged as this variant's failure, and the others go on."""
     try:
-        checked = gate.admit(variant)
+        with log.running(variant.name):
+            yield
+        return
     except UnsupportedError as error:
-        log.skipped(variant.name, str(error))
+        log.skipped(variant.name, f"{where}{error}")
     except Fault as fault:
         has_wrong_values = (fault.metrics.get("error_ratio") or 0) > 1
         hint = variant.fn.hint() if has_wrong_values and isinstance(variant.fn, Adapter) else ""
-        log.failed(variant.name, f"{fault}. {hint}" if hint else str(fault), fault.metrics)
+        reason = ". ".join(filter(None, [f"{where}{fault}", advice or hint]))
+        log.failed(variant.name, reason, fault.metrics)
     except UsageError as error:
-        log.failed(variant.name, str(error))
+        log.failed(variant.name, f"{where}{error}")
     except (Exception, SystemExit) as error:
         # PyTorch shares the card with the reference's answers, so the variant may not be at fault.
         if variant.library == "torch" and is_out_of_memory(error):
             log.skipped(variant.name, f"out of memory: {describe(error, 120)}")
         else:
             hint = "" if variant.library == "torch" else calls.torch_hint(error, "Variant")
-            log.failed(variant.name, f"it raised {describe(error)}{_origin(error)}{hint}")
-    else:
-        log.passed(variant.name, checked.metrics)
-        return checked
-    gate.device.synchronize()
-    return None
+            log.failed(variant.name, f"{where}it raised {describe(error)}{_origin(error)}{hint}")
+    device.synchronize()
 
 
 def _origin(error: BaseException) -> str:

@@ -2,4 +2,4 @@
 
 # A recording of another version is stale. Raise this when a change can move a time or alter what
 # the gate decides. tests/test_method.py notices every change to the measuring code, and asks.
-METHOD_VERSION = 1
+METHOD_VERSION = 2

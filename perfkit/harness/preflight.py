@@ -8,6 +8,7 @@ from perfkit.device.cpu import host_free_bytes
 from perfkit.errors import UsageError
 from perfkit.harness.check.binding import argument_names
 from perfkit.harness.check.case import Case
+from perfkit.harness.check.inputs import edge_inputs
 from perfkit.harness.devices import DEVICE_FACTS, why_skipped
 from perfkit.spec import Options, Problem, Shape, Variant, calls, shape_text
 
@@ -73,6 +74,8 @@ def _check_functions(case: Case, variants: Sequence[Variant]) -> None:
     for part, extra in (("check", ["expected"]), ("observe", [])):
         if fn := getattr(problem, part):
             calls.taken(fn, problem.part(part), [*case.inputs, *case.outputs], [*case.keys, *extra])
+    for name in problem.edge_cases:
+        edge_inputs(problem, name, case.inputs, case.keys, case.seed, case.kind)
     for variant in variants:
         if variant.supports:
             calls.taken(variant.supports, variant.part("supports"), case.keys, DEVICE_FACTS)

@@ -62,6 +62,7 @@ class Recorder:
                 record="run_start",
                 format=FORMAT,
                 method=METHOD_VERSION,
+                multi_stream=bool(device and device.card.kind == "gpu"),
                 started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
                 card=_card(device) if device else None,
                 versions=_versions(),

@@ -1,19 +1,18 @@
 """A sweep: one problem's variants over its shapes. It compiles, and then measures case by case."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
 from perfkit.device.base import Device
 from perfkit.errors import DeviceError, is_out_of_memory, require
-from perfkit.harness import compiling, identity, isolation, progress
+from perfkit.harness import compiling, forks, identity, isolation, progress
 from perfkit.harness.case_log import CaseLog
 from perfkit.harness.case_runner import measure_case
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.float64_copies import reusing_memory
-from perfkit.harness.devices import working_on
+from perfkit.harness.devices import why_skipped, working_on
 from perfkit.harness.preflight import preflight
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.sources import source_records
@@ -79,6 +78,8 @@ class Sweep:
             shapes=self.shapes,
             variants=[self._declared(variant) for variant in self.variants],
         )
+        if problem.edge_cases:
+            record["edge_cases"] = list(problem.edge_cases)
         if problem.ranks > 1:
             cards = set(options.devices[: problem.ranks]) if options.device == "gpu" else ()
             record["ranks"] = problem.ranks
@@ -97,6 +98,8 @@ class Sweep:
             prepared=variant.prepare is not None,
             fingerprint=found.digest,
         )
+        if variant.limits:
+            record["limits"] = dict(variant.limits)
         if variant.unit:
             record["unit"] = variant.unit
         if found.opaque:
@@ -116,19 +119,19 @@ class Sweep:
         if reason := device.why_not(self.problem.library):
             self.skip(reason, recorder)
             return
-        with working_on(device, self.problem), reusing_memory():
+        with working_on(device, self.problem), reusing_memory(), forks.contained():
             declaration = self.declaration()
             cases = preflight(self.problem, self.variants, self.shapes, self.options, device)
             # The variants are pickled before any has run here, and gathered state that cannot be.
-            trials = {
-                variant.name: isolation.pack(self.problem, variant, self.options)
-                for variant in (self.variants if self.options.isolate else ())
-            }
+            packed = None
+            if self.options.isolate:
+                packed = isolation.pack(self.problem, self.variants, self.options)
+                cases.clear()
             recorder.emit(declaration)
             try:
                 self._compile(device, recorder)
                 recorder.measure_roofs()
-                self._measure_shapes(device, recorder, cases, trials)
+                self._measure_shapes(device, recorder, cases, packed)
             finally:
                 device.release()
 
@@ -145,13 +148,12 @@ class Sweep:
             recorder.emit(artifact)
 
     def _measure_shapes(
-        self,
-        device: Device,
-        recorder: Recorder,
-        cases: dict[str, Case],
-        trials: Mapping[str, bytes],
+        self, device: Device, recorder: Recorder, cases: dict[str, Case], packed: bytes | None
     ) -> None:
-        """`cases` holds those that have been drawn already. Each is dropped once it is measured."""
+        """`cases` holds those that have been drawn already. Each is dropped once it is measured.
+
+        `packed` is the sweep for child processes, if it is isolated.
+        """
         hidden = not self._shows_progress()
         bar = tqdm(
             self.shapes,
@@ -166,20 +168,11 @@ class Sweep:
                 text = shape_text(shape)
                 bar.set_postfix_str(text, refresh=False)
                 log = CaseLog(recorder.emit, self.problem.name, text)
-                may_run: Callable[[Variant], bool] = functools.partial(
-                    self._survives_trial, trials, shape, log
-                )
                 try:
-                    measure_case(
-                        device,
-                        cases.pop(text)
-                        if text in cases
-                        else Case(self.problem, shape, self.options.seed, kind=device.card.kind),
-                        self.variants,
-                        self.options,
-                        log,
-                        may_run,
-                    )
+                    if packed:
+                        self._measure_isolated(device, packed, shape, log)
+                    else:
+                        self._measure_here(device, cases, shape, log)
                 except DeviceError:
                     self._skip_shapes(self.shapes[done:], LOST, recorder)
                     raise DeviceError(LOST) from None
@@ -188,15 +181,17 @@ class Sweep:
                         raise
                     recorder.emit(log.skip(f"out of memory: {error}"))
 
-    def _survives_trial(
-        self, trials: Mapping[str, bytes], shape: Shape, log: CaseLog, variant: Variant
-    ) -> bool:
-        if variant.name not in trials:
-            return True
-        failure = isolation.trial(trials[variant.name], shape, self.options.timeout)
-        if failure:
-            log.failed(variant.name, *failure)
-        return failure is None
+    def _measure_here(
+        self, device: Device, cases: dict[str, Case], shape: Shape, log: CaseLog
+    ) -> None:
+        case = cases.pop(log.key["shape"], None)
+        case = case or Case(self.problem, shape, self.options.seed, kind=device.card.kind)
+        measure_case(device, case, self.variants, self.options, log)
+
+    def _measure_isolated(self, device: Device, packed: bytes, shape: Shape, log: CaseLog) -> None:
+        keys = with_defaults(self.problem, shape)
+        runnable = [each.name for each in self.variants if not why_skipped(each, keys, device)]
+        isolation.measure_isolated(packed, shape, runnable, self.options.timeout, log)
 
     def _skip_shapes(self, shapes: list[Shape], reason: str, recorder: Recorder) -> None:
         for shape in shapes:

@@ -45,7 +45,12 @@ def reference(a: np.ndarray, b: np.ndarray, op: str) -> np.ndarray:
 
 
 problem = Problem(
-    "binary", inputs, reference, flops=lambda n, rows: n * rows, tolerance=Tolerance()
+    "binary",
+    inputs,
+    reference,
+    flops=lambda n, rows: n * rows,
+    tolerance=Tolerance(),
+    edge_cases={"large": lambda a: {"a": 1e30 * a}, "zero": lambda b: {"b": np.zeros_like(b)}},
 )
 
 

@@ -29,7 +29,13 @@ def reference(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return gate / 2 * (1 + np.tanh(gate * (A + B * gate * gate))) * up
 
 
-problem = Problem("gelu_gate", elementwise.inputs, reference, flops=lambda n: (GELU_FLOPS + 1) * n)
+problem = Problem(
+    "gelu_gate",
+    elementwise.inputs,
+    reference,
+    flops=lambda n: (GELU_FLOPS + 1) * n,
+    edge_cases=elementwise.EDGE_CASES,
+)
 
 
 @device_function

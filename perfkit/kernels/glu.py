@@ -33,7 +33,13 @@ def flops(op: str, n: int) -> int:
     return (unary.FLOPS[op] + 1) * n
 
 
-problem = Problem("glu", inputs, reference, flops=flops)
+problem = Problem(
+    "glu",
+    inputs,
+    reference,
+    flops=flops,
+    edge_cases=elementwise.EDGE_CASES,
+)
 
 
 @specialized

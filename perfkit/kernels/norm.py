@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from perfkit.driver.views import View, placeholder
-from perfkit.kernels.parts import operands, rowwise, strided
+from perfkit.kernels.parts import edge_cases, operands, rowwise, strided
 from perfkit.kernels.parts.rowwise import Tiling
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.kernels.rms_norm import EPS
@@ -53,7 +53,12 @@ def reference(x: np.ndarray, eps: float, op: str) -> np.ndarray:
 
 
 problem = Problem(
-    "norm", inputs, reference, flops=lambda n, rows: 3 * n * rows, magnitude=lambda: 0
+    "norm",
+    inputs,
+    reference,
+    flops=lambda n, rows: 3 * n * rows,
+    magnitude=lambda: 0,
+    edge_cases=edge_cases.OF_NORMS,
 )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
-from perfkit.kernels.parts import operands
+from perfkit.kernels.parts import edge_cases, operands
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import (
     Array,
@@ -79,7 +79,19 @@ def check(x: np.ndarray, codes: np.ndarray, scales: np.ndarray, sums: np.ndarray
     return None
 
 
-problem = Problem("quantize_q8", inputs, reference, flops=lambda k, m: 4 * k * m, check=check)
+problem = Problem(
+    "quantize_q8",
+    inputs,
+    reference,
+    flops=lambda k, m: 4 * k * m,
+    check=check,
+    edge_cases={
+        "large": edge_cases.large,
+        "zero": edge_cases.zero,
+        "negative": edge_cases.negative,
+        "constant": edge_cases.constant,
+    },
+)
 
 
 @specialized

@@ -13,7 +13,7 @@ import numpy as np
 
 from perfkit import driver
 from perfkit.driver.views import View, placeholder
-from perfkit.kernels.parts import operands, rowwise, traffic
+from perfkit.kernels.parts import edge_cases, operands, rowwise, traffic
 from perfkit.kernels.parts.rowwise import Tiling
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import (
@@ -51,7 +51,12 @@ def reference(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
 
 # Each output is a product, so its error is judged relative to it, however small it is.
 problem = Problem(
-    "rms_norm", inputs, reference, flops=lambda rows, cols: 4 * rows * cols, magnitude=lambda: 0
+    "rms_norm",
+    inputs,
+    reference,
+    flops=lambda rows, cols: 4 * rows * cols,
+    magnitude=lambda: 0,
+    edge_cases=edge_cases.OF_NORMS,
 )
 
 

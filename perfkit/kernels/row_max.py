@@ -11,7 +11,7 @@ The kernel is in `parts/row_reduce.py`.
 
 import numpy as np
 
-from perfkit.kernels.parts import row_reduce, traffic
+from perfkit.kernels.parts import edge_cases, row_reduce, traffic
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import partial_launcher
 from perfkit.lang.reductions import Operation
@@ -25,12 +25,24 @@ def reference(x: np.ndarray) -> np.ndarray:
     return x.max(axis=1)
 
 
+def masked(x: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """The last row is wholly masked, which catches a maximum that starts from a finite value."""
+    x[-1] = -np.inf
+    return edge_cases.masked(x, rng)
+
+
 problem = Problem(
     "row_max",
     row_reduce.inputs,
     reference,
     flops=lambda rows, cols: rows * cols,
     tolerance=Tolerance(),
+    edge_cases={
+        "large": edge_cases.large,
+        "negative": edge_cases.negative,
+        "constant": edge_cases.constant,
+        "masked": masked,
+    },
 )
 
 block_per_row = partial_launcher(row_reduce.block_per_row, OPERATION)

@@ -11,7 +11,7 @@ The kernel is in `parts/row_reduce.py`.
 
 import numpy as np
 
-from perfkit.kernels.parts import row_reduce, traffic
+from perfkit.kernels.parts import edge_cases, row_reduce, traffic
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import partial_launcher
 from perfkit.lang.reductions import Operation
@@ -29,6 +29,11 @@ problem = Problem(
     row_reduce.inputs,
     reference,
     flops=lambda rows, cols: rows * cols,
+    edge_cases={
+        "large": edge_cases.large,
+        "zero": edge_cases.zero,
+        "constant": edge_cases.constant,
+    },
 )
 
 block_per_row = partial_launcher(row_reduce.block_per_row, OPERATION)

@@ -11,7 +11,7 @@ import numpy as np
 
 from perfkit.driver import Work
 from perfkit.driver.views import placeholder, view_of
-from perfkit.kernels.parts import operands
+from perfkit.kernels.parts import edge_cases, operands
 from perfkit.kernels.parts.variants import planned_variant
 from perfkit.lang import (
     Array,
@@ -41,7 +41,14 @@ def reference(x: np.ndarray, factor: float) -> np.ndarray:
     return x * factor
 
 
-problem = Problem("scale", inputs, reference, flops=lambda n: n, tolerance=Tolerance())
+problem = Problem(
+    "scale",
+    inputs,
+    reference,
+    flops=lambda n: n,
+    tolerance=Tolerance(),
+    edge_cases={"large": edge_cases.large, "zero": edge_cases.zero},
+)
 
 
 @specialized

@@ -27,7 +27,13 @@ def reference(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return gate / (1 + np.exp(-gate)) * up
 
 
-problem = Problem("silu_gate", elementwise.inputs, reference, flops=lambda n: (SILU_FLOPS + 1) * n)
+problem = Problem(
+    "silu_gate",
+    elementwise.inputs,
+    reference,
+    flops=lambda n: (SILU_FLOPS + 1) * n,
+    edge_cases=elementwise.EDGE_CASES,
+)
 
 
 @device_function

@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from perfkit.driver.views import View, placeholder
-from perfkit.kernels.parts import operands, rowwise, traffic
+from perfkit.kernels.parts import edge_cases, operands, rowwise, traffic
 from perfkit.kernels.parts.rowwise import Tiling
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import (
@@ -49,7 +49,17 @@ def reference(x: np.ndarray) -> np.ndarray:
 
 # Nothing cancels in a softmax, so each output's error is judged relative to it, however small.
 problem = Problem(
-    "softmax", inputs, reference, flops=lambda rows, cols: 5 * rows * cols, magnitude=lambda: 0
+    "softmax",
+    inputs,
+    reference,
+    flops=lambda rows, cols: 5 * rows * cols,
+    magnitude=lambda: 0,
+    edge_cases={
+        "large": edge_cases.past_exp,
+        "negative": edge_cases.negative,
+        "constant": edge_cases.constant,
+        "masked": edge_cases.masked,
+    },
 )
 
 

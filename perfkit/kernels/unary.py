@@ -11,7 +11,7 @@ import numpy as np
 
 from perfkit.driver.views import View, placeholder
 from perfkit.kernels import gelu_gate, silu_gate
-from perfkit.kernels.parts import operands
+from perfkit.kernels.parts import edge_cases, operands
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import (
     Array,
@@ -59,7 +59,11 @@ def inputs(rng: np.random.Generator, op: str, n: int) -> dict[str, np.ndarray]:
 
 
 problem = Problem(
-    "unary", inputs, lambda x, op: REFERENCES[op](x), flops=lambda op, n: FLOPS[op] * n
+    "unary",
+    inputs,
+    lambda x, op: REFERENCES[op](x),
+    flops=lambda op, n: FLOPS[op] * n,
+    edge_cases={"large": edge_cases.past_exp, "zero": edge_cases.zero},
 )
 
 

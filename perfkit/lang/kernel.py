@@ -43,7 +43,8 @@ class Kernel:
     min_blocks_per_sm: caps its registers, so that this many blocks fit on an SM.
     shared_bytes: its dynamic shared memory, which is `cuda.shared.array(0, ...)`.
     pdl: it may start before the previous launch has ended (programmatic dependent launch). It must
-        then call `ptx.griddepcontrol_wait` before it touches memory that that launch uses.
+        then call `ptx.griddepcontrol_wait` before it touches memory that an earlier launch uses.
+        Overlap chains: until then, every launch back to the last one without PDL may be running.
     cluster: the blocks in a cluster, which start together and can reach each other's shared memory.
 
     `since`, `only` and `resident` are other names for the first three.

@@ -48,7 +48,9 @@ class Launcher(Generic[P]):
         launches = self.launches(**arguments)
         first = next(iter(arguments.values()), None)
         stream = driver.stream_handle(arguments.get("stream"), first)
-        return in_sequence([launch.bind(stream) for launch in launches])
+        driver.require_current_card(arguments)
+        work = in_sequence([launch.bind(stream) for launch in launches])
+        return driver.ordered(work, arguments, stream)
 
     def launches(self, **arguments: object) -> list[Launch]:
         """The plan for these arguments. Planning needs no GPU."""

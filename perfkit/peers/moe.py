@@ -1,7 +1,4 @@
-"""A mixture of experts in PyTorch, with no wait for the host.
-
-These are timed on routes that are all valid, so they spend nothing on dropped or bad ones.
-"""
+"""A mixture of experts in PyTorch, with no wait for the host."""
 
 from typing import Any
 
@@ -15,6 +12,7 @@ from perfkit.spec.variant import Variant
 
 # With more experts than this, running every expert on every token is plainly wasteful.
 FEW_EXPERTS = 16
+LIMITS = {"masked": "it spends no time on dropped routes, and takes none"}
 
 
 def counts(experts: int, tokens: int, top: int) -> dict[str, np.ndarray]:
@@ -54,17 +52,26 @@ def embedding_bag(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     return torch.nn.functional.embedding_bag(places, rows, mode="sum", per_sample_weights=weights)
 
 
-def dequantised(experts: int, **inputs: np.ndarray) -> dict[str, np.ndarray]:
+def dequantised(
+    experts: int,
+    gate_up: np.ndarray,
+    gate_up_scales: np.ndarray,
+    gate_up_biases: np.ndarray,
+    down: np.ndarray,
+    down_scales: np.ndarray,
+    down_biases: np.ndarray,
+) -> dict[str, np.ndarray]:
     """Expands the 4-bit weights to bfloat16, once and outside the timing."""
     import torch
 
     prepared = counts(experts, tokens=0, top=0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    for name in ("gate_up", "down"):
-        codes, scales, biases = (
-            torch.tensor(inputs[name + suffix], device=device)
-            for suffix in ("", "_scales", "_biases")
-        )
+    matrices = {
+        "gate_up": (gate_up, gate_up_scales, gate_up_biases),
+        "down": (down, down_scales, down_biases),
+    }
+    for name, parts in matrices.items():
+        codes, scales, biases = (torch.tensor(part, device=device) for part in parts)
         grouped = torch.stack([codes & 15, codes >> 4], dim=-1).view(*scales.shape, GROUP)
         weights = biases[..., None].addcmul(grouped.float(), scales[..., None]).bfloat16()
         prepared[f"{name}_16"] = weights.flatten(2).view(torch.int16).cpu().numpy().view(BFLOAT16)
@@ -107,7 +114,7 @@ def batched_supports(experts: int) -> str | None:
 
 
 def peers(problem: str) -> list[Variant]:
-    peer: dict[str, Any] = {"arrays": "torch", "role": "peer"}
+    peer: dict[str, Any] = {"arrays": "torch", "role": "peer", "limits": LIMITS}
     if problem == "moe_group":
         return [Variant(group, name="torch", prepare=counts, **peer)]
     if problem == "moe_combine":

@@ -40,6 +40,7 @@ def replay(
         served["warmup"] = recorded["warmup"]
         served["rounds"] = recorded["rounds"]
         served["tolerance"] = recorded["tolerance"]
+        served["edge_cases"] = recorded.get("edge_cases") or []
         served["unit"] = recorded["unit"]
         served["variants"] = []
         for variant, present in zip(sweep.variants, declared["variants"], strict=True):

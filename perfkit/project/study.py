@@ -113,11 +113,14 @@ class Study:
         reference: Callable[..., Any] | None = None,
         tolerance: Tolerance | float | None = None,
         flops: Callable[..., float] | float | None = None,
+        bytes: Callable[..., float] | float | None = None,
+        edge_cases: Mapping[str, Callable[..., Any]] | None = None,
         name: str | None = None,
         **options: Any,
     ) -> Run:
         """As `pk.bench`, with the study's settings as defaults. It returns this sweep's rows."""
-        declared = benchmark.declare(variants, inputs, shapes, reference, tolerance, flops, name)
+        settings = tolerance, flops, bytes, edge_cases, name
+        declared = benchmark.declare(variants, inputs, shapes, reference, *settings)
         return self.compare(*declared, **options)
 
     def observe(self, name: str, fn: Callable[[], object]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from perfkit import stats
-from perfkit.report import figures, verdicts
+from perfkit.report import figures, verdicts, warnings
 from perfkit.report.figures import COLOURS, GREY, Figure, literal
 from perfkit.report.markup import NOTHING, Block, bullets, heading, number, say, table
 from perfkit.runs import diff
@@ -55,7 +55,7 @@ class Diff:
         found = Block()
         for study, *runs in self.pairs:
             for side, run in zip(("old", "new"), runs, strict=True):
-                for text in verdicts.doubts(run) if run is not None else ():
+                for text in warnings.doubts(run) if run is not None else ():
                     found += say(f"in the {side} run of {study}, {text}", "warning")
             for text in dict.fromkeys(verdicts.caveat(run) for run in runs if run):
                 found += say(f"{study}: {text}", "note") if text else Block()

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.report import verdicts
+from perfkit.report import verdicts, warnings
 from perfkit.report.markup import NOTHING, Block, bullets, fold, number, say, table
 from perfkit.report.plots import Plots
 from perfkit.runs.data import RunData
@@ -22,6 +22,10 @@ def _ratio(row: Row) -> str:
     if row["verdict"] == "baseline":
         return "1×"
     return f"{row['speedup']:.2f}× ({row['speedup_low']:.2f}–{row['speedup_high']:.2f})"
+
+
+def _mode(row: Row) -> str:
+    return f"{row['mode']} ({row['clock']})" if row["clock"] in ("held", "flushed") else row["mode"]
 
 
 def _share(row: Row) -> str:
@@ -70,7 +74,7 @@ class Sections:
         )
         commit = f", commit {info['commit']}" if info.get("commit") else ""
         where = f"Recorded on {self._run.card}" if info.get("card") else "Nothing was measured"
-        notes = (say(text, "warning") for text in verdicts.warnings(self._run))
+        notes = (say(text, "warning") for text in warnings.warnings(self._run))
         unknown = verdicts.unknown_staleness(self._run)
         return sum(notes, say(f"{where}, {when}{commit}. {unknown}", "note"))
 
@@ -85,7 +89,7 @@ class Sections:
         rows = (
             {
                 **{name: row[name] for name in ("problem", "shape", "variant")},
-                "mode": f"{row['mode']} (held)" if row["clock"] == "held" else row["mode"],
+                "mode": _mode(row),
                 "µs": row["median_us"],
                 "GB/s": row["gb_s"],
                 "of roof": _share(row),
@@ -100,9 +104,21 @@ class Sections:
         notes = dict.fromkeys(own["variant"] + " has a tolerance of its own: " + own["tolerance"])
         left = len(frame) - len(frame[:most])
         more = [f"{left:,} more rows are left out."] if left else []
-        return (
-            table(rows, 2) + self.caveat() + bullets([*more, *self._reasons(frame)[:most], *notes])
-        )
+        remarks = [*more, *self._reasons(frame)[:most], *notes, *self._limits()]
+        return table(rows, 2) + self.caveat() + bullets(remarks)
+
+    def _limits(self) -> list[str]:
+        """The edge cases that variants say are beyond their range."""
+        found: dict[tuple[str, str], dict[str, None]] = {}
+        for entry in self._run.entries:
+            for name, each in entry.variants.items():
+                for limit in (each.get("limits") or {}).items():
+                    found.setdefault(limit, {})[f"{name} of {entry.problem}"] = None
+        return [
+            f"Not checked on the edge case {edge!r}: {', '.join(names)}. "
+            f"The stated limit: {reason.rstrip('.')}."
+            for (edge, reason), names in found.items()
+        ]
 
     def _own_tolerances(self) -> set[str]:
         declared = (each for entry in self._run.entries for each in entry.variants.values())
@@ -163,7 +179,18 @@ class Sections:
             f"The reference of {verdicts.listed(problems)} ran in {precision.rstrip('.')}."
             for precision, problems in verdicts.precisions(self._run).items()
         ]
-        return table(rows, group=1) + self.caveat() + bullets(self._reasons(failed) + precisions)
+        remarks = [*self._reasons(failed), *precisions, *self._edge_cases(), *self._limits()]
+        return table(rows, group=1) + self.caveat() + bullets(remarks)
+
+    def _edge_cases(self) -> list[str]:
+        problems: dict[str, dict[str, None]] = {}
+        for entry in self._run.entries:
+            if names := entry.sweep.get("edge_cases"):
+                problems.setdefault(", ".join(names), {})[entry.problem] = None
+        return [
+            f"Edge cases of {', '.join(own)}, checked at every shape: {names}."
+            for names, own in problems.items()
+        ]
 
     def modes(self) -> Block:
         """Times in every mode side by side, marked where they lie under the dispatch floor."""

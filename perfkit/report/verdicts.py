@@ -50,53 +50,6 @@ def unknown_staleness(run: RunData) -> str:
     return f"Whether the code has changed since is unknown: {reason}." if reason else ""
 
 
-def doubts(run: RunData) -> Iterator[str]:
-    """What disturbed the measuring."""
-    if not run.complete:
-        yield "this run is incomplete: it was cut off."
-    throttled = [entry for entry in run.entries if entry.conditions.get("throttled")]
-    if throttled:
-        reasons = sorted({why for entry in throttled for why in entry.conditions["throttled"]})
-        where = listed([f"{entry.problem} {entry.text}" for entry in throttled])
-        yield f"the card was throttled ({', '.join(reasons)}) during {where}."
-    if others := max((entry.conditions.get("others") or 0 for entry in run.entries), default=0):
-        yield f"{others} other process{'es were' if others > 1 else ' was'} using the card."
-
-
-def warnings(run: RunData) -> Iterator[str]:
-    """Reasons not to take the numbers at their word."""
-    frame = run.frame
-    yield from doubts(run)
-    if found := unexpected(run):
-        yield f"{listed(found)}."
-    if frame["above_roof"].any():
-        yield (
-            f"a rate above the measured roof, for {listed(cases(frame[frame['above_roof']]))}. "
-            "Either the cost model overcounts, or data stayed in a cache, or work is skipped."
-        )
-    if frame["stale"].any():
-        names = listed(list(frame[frame["stale"]]["variant"].unique()))
-        yield f"the code has changed since this was recorded, for {names}."
-    absent = frame[frame["reason"] == "not in the recording"]
-    if len(absent):
-        yield f"the recording lacks {len(absent)} of the rows asked for: {listed(cases(absent))}."
-    if fixed := [entry.problem for entry in run.entries if entry.case.get("same_draws")]:
-        yield (
-            f"the inputs of {listed(list(dict.fromkeys(fixed)))} are a single draw: they are ready "
-            "tensors, or do not depend on `rng`. So the gate cannot see a remembered answer, or a "
-            "fault that only other values show."
-        )
-    if captured := [entry.problem for entry in run.entries if entry.case.get("unjudged_grads")]:
-        yield (
-            f"the reference of {listed(list(dict.fromkeys(captured)))} leaves gradients in weights "
-            "that it captures. Those are not checked, so a variant could skip them. Return them, "
-            "or make the step a method of the module."
-        )
-    for precision, problems in precisions(run).items():
-        if "," in precision:
-            yield f"the reference of {listed(problems)} ran in {precision.rstrip('.')}."
-
-
 def precisions(run: RunData) -> dict[str, list[str]]:
     """The problems whose PyTorch reference ran in each type. A reason may follow, after a comma."""
     found: dict[str, dict[str, None]] = {}
@@ -110,6 +63,8 @@ def verdict(problem: str, rows: pd.DataFrame) -> str:
     """`rows` are one problem's headline rows."""
     timed = rows[(rows["status"] == "ok") & (rows["role"] != "probe")]
     parts = list(_ranking(timed, rows)) if len(timed) else ["nothing that can win was timed."]
+    if suspect := rows[rows["suspect"]]["variant"].unique().tolist():
+        parts.append(f"Faster than DRAM allows, and so not ranked: {listed(suspect)}.")
     if failed := rows[rows["status"] == "failed"]["variant"].unique().tolist():
         parts.append(f"Failed the gate, and not timed there: {listed(failed)}.")
     skipped = rows[rows["status"] == "skipped"]
@@ -124,8 +79,9 @@ def _ranking(timed: pd.DataFrame, rows: pd.DataFrame) -> Iterator[str]:
     baseline = timed["baseline"].iloc[0]
     mode = next(mode for mode in HEADLINE_MODES if mode in set(timed["mode"]))
     rivals = timed[(timed["variant"] != timed["baseline"]) & timed["speedup"].notna()]
-    # A variant that is wrong at one shape wins at none.
-    rivals = rivals[~rivals["variant"].isin(rows[rows["status"] == "failed"]["variant"])]
+    # A variant that is wrong or suspect at one shape wins at none.
+    barred = rows[(rows["status"] == "failed") | rows["suspect"]]["variant"]
+    rivals = rivals[~rivals["variant"].isin(barred)]
     here = rivals[rivals["mode"] == mode]
     best = _best(here[~here["pdl"]])
     if best is not None and (best["verdict"] == "improved").any() and _mean(best) > 1:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from perfkit.errors import RequirementError, RunFileError, UsageError, unknown
 from perfkit.runs import frame as frames
-from perfkit.runs.entries import entries_of
+from perfkit.runs.entries import SUSPECT, entries_of
 from perfkit.runs.journal import Journal, as_path
 from perfkit.runs.records import (
     ArtifactRecord,
@@ -239,7 +239,7 @@ class RunData:
         """Raises RequirementError unless `variant` was right, and timed, at every shape.
 
         With `faster_by`, the whole interval of its speedup over `than` (by default the baseline)
-        must reach that at every shape too.
+        must reach that at every shape too. A variant with a suspect row meets no requirement.
         """
         self.checked_names("variant", [variant, than or variant])
         self.check_mode(mode)
@@ -252,6 +252,8 @@ class RunData:
             status, reason = entry.status(variant, mode or entry.headline_mode(variant))
             if status != "ok":
                 unmet.append(f"{status} at {where}: {reason}")
+            elif entry.is_suspect(variant, "cold"):
+                unmet.append(f"at {where}, {SUSPECT}")
             elif faster_by is not None:
                 row = versus([entry], [variant], [other], mode).worst
                 if entry.variants[variant]["role"] == "probe" or pd.isna(row["speedup"]):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from perfkit.fingerprint import is_comparable
 from perfkit.runs.data import RunData
-from perfkit.runs.entries import Entry
+from perfkit.runs.entries import SUSPECT, Entry
 from perfkit.runs.frame import KEY
 from perfkit.spec import HOST_MODES
 from perfkit.stats import FEWEST_BLOCKS
@@ -17,6 +17,9 @@ DRIFT_US = 0.15
 PEER_DRIFT = 0.20
 HOST_DRIFT = 0.75
 PEER_HOST_DRIFT = 3.0
+# The multi-stream state adds at most this much to each kernel's launch.
+MULTI_STREAM_US = 0.4
+ONE_MULTI_STREAM = "only one of the runs is known to have been in the multi-stream state"
 # Changes are listed in this order. Between different cards, a row is only faster or slower.
 KINDS = (
     *("regressed", "improved", "slower", "faster", "new", "missing", "newly failing"),
@@ -67,7 +70,22 @@ def rows(pair: Pair, drift: float | None = None) -> Iterator[dict[str, Any]]:
         assert before and after
         row["code"] = _code(before, after, row["variant"])
         alike = same_card and old["emulated"] == new["emulated"]
-        yield row | _by_time(old, new, _allowed(old, hosts) if drift is None else drift, alike)
+        row |= _by_time(old, new, _allowed(old, hosts) if drift is None else drift, alike)
+        if row["change"] == "improved" and new["suspect"]:
+            row |= {"change": "inconclusive", "reason": SUSPECT}
+        elif row["change"] != "unchanged" and _is_multi_stream_cost(pair, row, after):
+            row |= {"change": "inconclusive", "reason": ONE_MULTI_STREAM}
+        yield row
+
+
+def _is_multi_stream_cost(pair: Pair, row: dict[str, Any], entry: Entry) -> bool:
+    """Whether the row may have moved only because one run was in the multi-stream state."""
+    old, new = (bool(run and run.start.get("multi_stream")) for run in (pair.old, pair.new))
+    if old == new or row["mode"] in HOST_MODES or row["reason"]:
+        return False
+    with_cost, without = (row["new_us"], row["old_us"]) if new else (row["old_us"], row["new_us"])
+    kernels = len(entry.gates[row["variant"]].get("launched") or [None])
+    return bool(without < with_cost <= (without + kernels * MULTI_STREAM_US) * (1 + row["allowed"]))
 
 
 def _code(before: Entry, after: Entry, variant: str) -> str:
@@ -136,6 +154,7 @@ def facts(run: RunData) -> dict[str, str]:
     found |= {
         "commit": info.get("commit"),
         "method": info.get("method"),
+        "launch state": "multi-stream" if info.get("multi_stream") else None,
         **(info.get("versions") or {}),
     }
     return {name: str(value) for name, value in found.items() if value}

@@ -1,6 +1,8 @@
 """A run's records, sorted into one entry for each sweep and shape."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import math
+import statistics
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -9,6 +11,7 @@ from perfkit.runs.records import (
     CaseRecord,
     EntryRecord,
     GateRecord,
+    KeptRecord,
     Record,
     SweepRecord,
     TimingRecord,
@@ -27,6 +30,13 @@ from perfkit.spec import (
 )
 
 CUT_OFF = "the run was cut off before this row was timed"
+DRAM_ROOFS = ("dram_read", "dram_copy")
+# A roof is a measurement too, so a rate must pass it by this much to be flagged.
+ROOF_MARGIN = 1.02
+SUSPECT = (
+    "it passes the DRAM roof, so it skips work, or reads from a cache, or needs fewer bytes than "
+    "its inputs and outputs hold. If it needs fewer, declare them with bytes="
+)
 
 
 @dataclass
@@ -38,11 +48,19 @@ class Samples:
     copies: int
     blocks: dict[int, list[float]] = field(default_factory=dict)
 
+    @property
+    def median_us(self) -> float:
+        return statistics.median(us for block in self.blocks.values() for us in block)
+
 
 class Entry:
-    """All that one sweep recorded at one shape. Its variants were timed in the same rounds."""
+    """All that one sweep recorded at one shape. Its variants were timed in the same rounds.
 
-    def __init__(self, sweep: SweepRecord, shape: Shape) -> None:
+    dram_roof: the run's higher DRAM rate, in bytes a microsecond.
+    """
+
+    def __init__(self, sweep: SweepRecord, shape: Shape, dram_roof: float) -> None:
+        self._dram_roof = dram_roof
         self.sweep = sweep
         self.shape = shape
         self.problem = sweep["problem"]
@@ -54,6 +72,7 @@ class Entry:
         self.case = CaseRecord(record="case", problem=self.problem, shape=self.text)
         self.conditions: Conditions = {}
         self.gates: dict[str, GateRecord] = {}
+        self.kept: dict[str, KeptRecord] = {}
         # A skip's key is its variant and its mode. None stands for all of them.
         self.skips: dict[tuple[str | None, Mode | None], str] = {}
         self.samples: dict[tuple[str, Mode, Clock], Samples] = {}
@@ -66,6 +85,8 @@ class Entry:
             self.conditions = record
         elif record["record"] == "gate" and record["variant"] in self.variants:
             self.gates[record["variant"]] = record
+        elif record["record"] == "kept":
+            self.kept[record["variant"]] = record
         elif record["record"] == "skip":
             self.skips[record.get("variant"), record.get("mode")] = record["reason"]
             if clock := record.get("clock"):
@@ -112,17 +133,40 @@ class Entry:
         keys = [(variant, mode), (variant, None), (None, mode), (None, None)]
         return "skipped", next((self.skips[key] for key in keys if key in self.skips), CUT_OFF)
 
-    def ratio(self, variant: str, other: str, mode: Mode) -> stats.Ratio | None:
-        """How many times faster `variant` is than `other`, by the best clock that both have."""
+    def is_suspect(self, variant: str, mode: Mode) -> bool:
+        """Whether it is faster in `cold` than DRAM can move the default count of bytes."""
+        timed = self.timed(variant, mode)
+        if not timed or mode != "cold" or self.case.get("declared_bytes"):
+            return False
+        rate = (self.case.get("bytes") or 0) / timed.median_us
+        return self.variants[variant]["role"] != "probe" and rate > ROOF_MARGIN * self._dram_roof
+
+    def paired(self, variant: str, other: str, mode: Mode) -> tuple[Samples, Samples] | None:
+        """The samples of two variants by the best clock that both have."""
         for clock in CLOCKS:
             ours = self.timed(variant, mode, [clock])
             theirs = self.timed(other, mode, [clock])
-            if ours and theirs and (shared := [b for b in ours.blocks if b in theirs.blocks]):
-                rounds = {b: min(len(ours.blocks[b]), len(theirs.blocks[b])) for b in shared}
-                baseline = [theirs.blocks[b][:count] for b, count in rounds.items()]
-                candidate = [ours.blocks[b][:count] for b, count in rounds.items()]
-                return stats.speedup(baseline, candidate, self.seed)
+            if ours and theirs and ours.blocks.keys() & theirs.blocks.keys():
+                return ours, theirs
         return None
+
+    def ratio(self, variant: str, other: str, mode: Mode) -> stats.Ratio | None:
+        """How many times faster `variant` is than `other`.
+
+        A suspect time may be too short, so it supports no verdict except that it is the slower.
+        """
+        if not (pair := self.paired(variant, other, mode)):
+            return None
+        ours, theirs = (each.blocks for each in pair)
+        rounds = {b: min(len(ours[b]), len(theirs[b])) for b in ours if b in theirs}
+        baseline = [theirs[b][:count] for b, count in rounds.items()]
+        candidate = [ours[b][:count] for b, count in rounds.items()]
+        ratio = stats.speedup(baseline, candidate, self.seed)
+        if self.is_suspect(variant, mode):
+            holds = ratio.verdict == "regressed"
+        else:
+            holds = not self.is_suspect(other, mode)
+        return ratio if holds else ratio._replace(verdict="inconclusive")
 
     def headline_mode(self, variant: str) -> Mode:
         """The first mode that it shares with the baseline, or else that it has at all."""
@@ -148,12 +192,18 @@ def _only(timing: TimingRecord, variants: Collection[str]) -> TimingRecord:
     return {**timing, "series": series, "samples": samples}
 
 
-def entries_of(records: Iterable[Record]) -> list[Entry]:
+def entries_of(records: Sequence[Record]) -> list[Entry]:
+    rates = {
+        each["name"]: each["work"] / statistics.median(each["us"])
+        for each in records
+        if each["record"] == "roof" and each["name"] in DRAM_ROOFS
+    }
+    dram_roof = max(rates.values(), default=0) or math.inf
     entries: list[Entry] = []
     latest: dict[tuple[str, str], Entry] = {}
     for record in records:
         if record["record"] == "sweep":
-            fresh = [Entry(record, shape) for shape in record["shapes"]]
+            fresh = [Entry(record, shape, dram_roof) for shape in record["shapes"]]
             entries += fresh
             latest |= {(entry.problem, entry.text): entry for entry in fresh}
         elif entry := latest.get((str(record.get("problem")), str(record.get("shape")))):

@@ -8,13 +8,13 @@ from typing import Any
 import pandas as pd
 
 from perfkit import stats
-from perfkit.runs.entries import Entry
+from perfkit.runs.entries import DRAM_ROOFS, ROOF_MARGIN, Entry
 from perfkit.runs.records import RoofRecord
 from perfkit.spec import HOST_MODES, Mode, Unit
 
 KEY = ["problem", "shape", "variant", "mode"]
 TEXTS = ["role", "status", "reason", "verdict", "baseline", "clock", "roof", "tolerance"]
-FLAGS = ["pdl", "faulty", "headline", "above_roof", "stale", "emulated"]
+FLAGS = ["pdl", "faulty", "headline", "above_roof", "stale", "emulated", "suspect", "noisy"]
 NUMBERS = [
     *("median_us", "ci_low_us", "ci_high_us", "min_us", "mean_us", "p95_us", "max_us"),
     *("bytes", "flops", "gb_s", "gflop_s", "floor_us", "roof_share"),
@@ -22,9 +22,10 @@ NUMBERS = [
     *("error_ratio", "max_error", "differing"),
 ]
 SAMPLE_COLUMNS = [*KEY, "clock", "block", "round", "us"]
-BANDWIDTHS = ("dram_read", "dram_copy", "l2")
-# A roof is a measurement too, so a rate must pass it by this much to be flagged.
-ROOF_MARGIN = 1.02
+BANDWIDTHS = (*DRAM_ROOFS, "l2")
+# A row is noisy if the ends of its median's interval are this many times apart, or if its speedup
+# and the ratio of the two medians are.
+NOISY = 1.5
 
 
 def roofs_frame(records: Iterable[RoofRecord]) -> pd.DataFrame:
@@ -89,6 +90,8 @@ def _row(entry: Entry, variant: str, mode: Mode) -> dict[str, Any]:
     row |= stats.summary(blocks, entry.seed)
     row |= {"clock": timed.clock, "launches": timed.launches, "copies": timed.copies}
     row["samples"] = sum(map(len, blocks))
+    row["suspect"] = entry.is_suspect(variant, mode)
+    row["noisy"] = row["ci_high_us"] > NOISY * row["ci_low_us"]
     for count, rate in (("bytes", "gb_s"), ("flops", "gflop_s")):
         row[rate] = None if row[count] is None else row[count] / row["median_us"] / 1e3
     if variant == entry.baseline:
@@ -96,6 +99,9 @@ def _row(entry: Entry, variant: str, mode: Mode) -> dict[str, Any]:
     elif ratio := entry.ratio(variant, entry.baseline, mode):
         row |= {"speedup": ratio.speedup, "speedup_low": ratio.low, "speedup_high": ratio.high}
         row["verdict"] = "" if probe else ratio.verdict
+        if pair := entry.paired(variant, entry.baseline, mode):
+            of_medians = pair[1].median_us / pair[0].median_us
+            row["noisy"] |= not 1 / NOISY <= of_medians / ratio.speedup <= NOISY
     return row
 
 
@@ -106,7 +112,7 @@ def _against_roofs(
     mode = row["mode"]
     # Every mode but `cold` launches again and again on the same buffers.
     cached = mode != "cold" and nbytes <= cache_bytes
-    drams = [name for name in ("dram_read", "dram_copy") if name in roofs]
+    drams = [name for name in DRAM_ROOFS if name in roofs]
     memory = "l2" if cached else max(drams, key=roofs.__getitem__, default="")
     amounts = {memory: nbytes, unit: row["flops"] or 0}
     times = {name: amount / roofs[name] / 1e3 for name, amount in amounts.items() if name in roofs}

@@ -38,6 +38,7 @@ class RunStart(TypedDict):
     record: Literal["run_start"]
     format: int
     method: NotRequired[Count]
+    multi_stream: NotRequired[bool]
     started: NotRequired[str]
     card: NotRequired[CardRecord | None]
     versions: NotRequired[dict[str, Any]]
@@ -54,6 +55,7 @@ class VariantRecord(TypedDict):
     faulty: bool
     about: str
     tolerance: NotRequired[str | None]
+    limits: NotRequired[dict[str, str]]
     unit: NotRequired[Unit]
     prepared: bool
     fingerprint: str
@@ -66,6 +68,7 @@ class SweepRecord(TypedDict):
     problem: str
     unit: Unit
     tolerance: str
+    edge_cases: NotRequired[list[str]]
     ranks: NotRequired[Count]
     cards: NotRequired[Count]
     modes: Annotated[list[Mode], checks.has_known_mode]
@@ -129,7 +132,9 @@ class CaseRecord(CaseKey):
     bytes: NotRequired[Number]
     flops: NotRequired[Number | None]
     probe_bytes: NotRequired[dict[str, Number]]
+    declared_bytes: NotRequired[bool]
     same_draws: NotRequired[bool]
+    similar_answers: NotRequired[bool]
     unit: NotRequired[Unit]
     precision: NotRequired[str]
     unjudged_grads: NotRequired[bool]
@@ -141,6 +146,7 @@ class GateMetrics(TypedDict):
     error_ratio: NotRequired[Error]
     max_error: NotRequired[Error]
     differing: NotRequired[Count]
+    hidden_terms: NotRequired[Count]
     observed: NotRequired[Any]
     launched: NotRequired[list[LaunchedKernel]]
 
@@ -158,6 +164,15 @@ class SkipRecord(CaseKey):
     variant: NotRequired[str]
     mode: NotRequired[Mode]
     clock: NotRequired[Clock]
+
+
+class KeptRecord(CaseKey):
+    """A variant keeps arrays on the card, of which `name` is the largest."""
+
+    record: Literal["kept"]
+    variant: str
+    name: str
+    bytes: Number
 
 
 class SeriesRecord(TypedDict):
@@ -196,7 +211,7 @@ class RunEnd(TypedDict):
     seconds: NotRequired[Number]
 
 
-EntryRecord = CaseRecord | GateRecord | SkipRecord | TimingRecord | ConditionsRecord
+EntryRecord = CaseRecord | GateRecord | SkipRecord | KeptRecord | TimingRecord | ConditionsRecord
 Record = (
     RunStart
     | SweepRecord

@@ -1,7 +1,6 @@
 """Two variants, or the best of two groups, set against each other shape by shape."""
 
 import math
-import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -77,12 +76,13 @@ def versus(
 
 
 def _fastest(entry: Entry, names: Sequence[str], mode: Mode) -> tuple[float, str] | None:
+    """A suspect variant counts only if there is no other."""
     times = [
-        (statistics.median(us for block in timed.blocks.values() for us in block), name)
+        (entry.is_suspect(name, mode), timed.median_us, name)
         for name in names
         if (timed := entry.timed(name, mode))
     ]
-    return min(times, default=None)
+    return min(times)[1:] if times else None
 
 
 def _pair(

@@ -40,6 +40,8 @@ class Problem:
     check(**inputs, **outputs): replaces the comparison with the reference, which it gets as
         `expected` if it names that. It fails a variant by returning False or a reason, or raising.
     observe(**inputs, **outputs): a dict of small values, recorded with each variant's gate.
+    edge_cases: further inputs by name, which are checked at every shape and never timed. Each is a
+        function of the inputs, the shape and `rng`, and returns the inputs that it replaces.
     identical: all variants must give the same bits.
     ranks: how many streams a variant that names `streams` gets.
     homes: the rank of each array that is not rank 0's. With `devices`, it lies on that one's card.
@@ -61,6 +63,7 @@ class Problem:
     magnitude: Callable[..., Any] | None = None
     check: Callable[..., Any] | None = None
     observe: Callable[..., Mapping[str, Any]] | None = None
+    edge_cases: Mapping[str, Callable[..., Mapping[str, Any]]] = field(default_factory=dict)
     identical: bool = False
     ranks: int = 1
     homes: Mapping[str, int] = field(default_factory=dict)
@@ -77,6 +80,10 @@ class Problem:
         require(
             bool(checkable), f"Problem {self.name!r} needs a reference, or a check and outputs."
         )
+        listed = isinstance(self.edge_cases, Mapping) and all(
+            isinstance(name, str) and callable(fn) for name, fn in self.edge_cases.items()
+        )
+        require(listed, "edge_cases must be a dict of names to functions.")
         require(isinstance(self.ranks, int) and self.ranks > 0, "ranks must be 1 or more.")
         housed = isinstance(self.homes, Mapping) and all(
             rank in range(self.ranks) for rank in self.homes.values()

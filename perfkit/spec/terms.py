@@ -7,7 +7,7 @@ from perfkit.dtypes import Unit
 
 DeviceKind = Literal["gpu", "cpu"]
 Mode = Literal["solo", "batched", "warm", "cold"]
-Clock = Literal["graph", "held", "host"]
+Clock = Literal["graph", "held", "flushed", "host"]
 Role = Literal["kernel", "peer", "probe"]
 Status = Literal["ok", "failed", "skipped"]
 # A library is named by the arrays that it takes. On the CPU, "numba" means NumPy's.

@@ -54,6 +54,8 @@ class Variant:
     supports(**shape): False or a reason where it cannot run. It gets `card`, and whether the
         ranks' cards have `peer_access`, if it names those.
     tolerance: its own, which every report shows.
+    limits: the problem's edge cases that lie beyond its range, each with the reason. It is not
+        checked on those, and every report says so.
     unit: its own compute roof, such as "tf32" for a float32 product on the tensor cores.
     bytes(**shape, **inputs): what a probe moves.
     faulty: it is an example of a fault, so passing the gate is the error.
@@ -70,6 +72,7 @@ class Variant:
     kernels: Callable[..., Iterable[Any]] | None = None
     supports: Callable[..., bool | str | None] | None = None
     tolerance: Tolerance | float | None = None
+    limits: Mapping[str, str] = field(default_factory=dict, hash=False)
     unit: Unit | None = None
     bytes: Callable[..., float] | None = None
     faulty: bool = False
@@ -91,6 +94,10 @@ class Variant:
         for part in ("prepare", "kernels", "supports", "bytes"):
             value = getattr(self, part)
             require(value is None or callable(value), f"`{part}` of {name!r} must be a function.")
+        explained = isinstance(self.limits, Mapping) and all(
+            isinstance(text, str) and text for pair in self.limits.items() for text in pair
+        )
+        require(explained, f"`limits` of {name!r} must be a dict of edge cases' names to reasons.")
         charged_alike = self.bytes is None or self.role == "probe"
         require(charged_alike, f"Only a probe has bytes of its own; {name!r} is a {self.role}.")
         about = self.about or (inspect.getdoc(inner) if hasattr(inner, "__name__") else "") or ""

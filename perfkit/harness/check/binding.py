@@ -39,6 +39,7 @@ class Binding:
     """
 
     def __init__(self, inputs: DeviceInputs, variant: Variant) -> None:
+        self.inputs = inputs
         self.device = inputs.device
         self.case = case = inputs.case
         self.variant = variant

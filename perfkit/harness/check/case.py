@@ -9,8 +9,8 @@ from typing import Any
 from perfkit import arrays
 from perfkit.arrays import Array
 from perfkit.dtypes import Unit
-from perfkit.errors import require, unknown
-from perfkit.harness.check.inputs import checked_values, draw_inputs
+from perfkit.errors import UsageError, require, unknown
+from perfkit.harness.check.inputs import checked_values, draw_inputs, edge_inputs
 from perfkit.harness.check.layout import Layout
 from perfkit.harness.check.outputs import output_layouts
 from perfkit.harness.check.reference import Reference
@@ -34,6 +34,7 @@ class Case:
     draw: the number of this draw for the seed.
     limit: the most bytes that one input may take.
     kind: where the tensors of a PyTorch problem lie. NumPy's arrays are always on the host.
+    inputs: stand in for a draw, as an edge case's do.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Case:
         draw: int = 0,
         limit: float = math.inf,
         kind: DeviceKind = "cpu",
+        inputs: dict[str, Any] | None = None,
     ) -> None:
         self.problem = problem
         self.shape = shape
@@ -55,13 +57,14 @@ class Case:
         self.place = "cuda" if self.has_tensors and kind == "gpu" else "cpu"
         self.keys = with_defaults(problem, shape)
         self.text = shape_text(shape)
-        self.inputs = draw_inputs(problem, shape, [seed, draw] if draw else seed, limit, kind)
+        seeds = [seed, draw] if draw else seed
+        self.inputs = inputs or draw_inputs(problem, shape, seeds, limit, kind)
         self.arrays = {k: v for k, v in self.inputs.items() if self.is_operand(v)}
         self.input_bytes = sum(array.nbytes for array in self.arrays.values())
         for name in problem.inplace:
             if name not in self.arrays:
                 raise unknown("in-place input", name, self.arrays)
-        self._prepared: dict[object, dict[str, Any]] = {}
+        self._prepared: dict[Callable[..., object], dict[str, Any]] = {}
 
     def is_operand(self, value: Any) -> bool:
         """Whether a value gets buffers. A tensor that was left on the host is passed as it is."""
@@ -69,8 +72,22 @@ class Case:
             value.device.type == self.place if arrays.is_tensor(value) else arrays.is_array(value)
         )
 
-    def another_draw(self) -> "Case":
-        return Case(self.problem, self.shape, self.seed, self.draw + 1, kind=self.kind)
+    def another_draw(self, later: int = 1) -> "Case":
+        return Case(self.problem, self.shape, self.seed, self.draw + later, kind=self.kind)
+
+    def edge_case(self, name: str) -> "Case":
+        """This case with the inputs that one of the problem's `edge_cases` gives."""
+        replaced = edge_inputs(self.problem, name, self.inputs, self.keys, self.seed, self.kind)
+        inputs = self.inputs | replaced
+        edge = Case(self.problem, self.shape, self.seed, self.draw, kind=self.kind, inputs=inputs)
+        for prepare, made in self._prepared.items():  # Repacking weights again would be slow.
+            if not replaced.keys() & calls.taken(prepare, "`prepare`", self.inputs, self.keys):
+                edge._prepared[prepare] = made
+        try:
+            _ = edge.outputs  # This runs the reference, whose errors are no variant's.
+        except UsageError as error:
+            raise UsageError(f"On the edge case {name!r}: {error}") from error
+        return edge
 
     def has_inputs_of(self, other: "Case") -> bool:
         """Whether both drew the same arrays."""

@@ -27,6 +27,8 @@ MAX_CONDITION = 512
 MAX_CONDITION_16_BIT = 2
 # Adding more terms than this one after another, in float32, earns no wider tolerance.
 MAX_TERMS = 1 << 20
+# The allowance for fewer terms than this is hardly wider than the default.
+LONG_SUM = 1 << 12
 
 
 def usual_magnitude(scale: Scale) -> float:
@@ -59,9 +61,23 @@ def conditioned_extra(
     # Each element's sensitivity comes from a few random trials, so it may be low by chance.
     moved = xp.where(sensitivity > 0, sensitivity.clip(min=typical), 0.0)
     scale = size + max(rms, typical if terms >= REDUCTION else 0)
-    count = max(EPS_OF_TERMS, 2 * math.sqrt(min(terms, MAX_TERMS)))
-    extra = count * eps(FLOATS[dtype].accumulator) * moved.clip(size, MAX_CONDITION * scale)
+    extra = _sum_error(dtype, terms) * moved.clip(size, MAX_CONDITION * scale)
     if dtype.itemsize < 4:
         beyond = xp.minimum((moved - size).clip(min=0), MAX_CONDITION_16_BIT * (size + rms))
         extra += ROUNDINGS * eps(dtype if dtype.itemsize == 2 else BFLOAT16) * beyond
     return extra
+
+
+def hidden_terms(dtype: np.dtype, rms: float, typical: float, terms: float) -> float:
+    """About how many of a long sum's terms could be left out within `conditioned_extra`.
+
+    Random nudges add up as squares, so one term is about the sensitivity over the root of `terms`.
+    """
+    if terms < LONG_SUM or not typical:
+        return 0
+    return min(_sum_error(dtype, terms) * max(rms, typical) * math.sqrt(terms) / typical, terms)
+
+
+def _sum_error(dtype: np.dtype, terms: float) -> float:
+    count = max(EPS_OF_TERMS, 2 * math.sqrt(min(terms, MAX_TERMS)))
+    return count * eps(FLOATS[dtype].accumulator)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from perfkit.arrays import Array
+from perfkit.harness.check import repeats
 from perfkit.harness.check.binding import Binding, SingleLaunch
 from perfkit.harness.check.clock_choice import choose_clock
 from perfkit.harness.check.judge import Fault, differing
@@ -18,8 +19,6 @@ from perfkit.runs.records import GateMetrics
 from perfkit.spec import Clock, Variant
 
 Outputs = Mapping[str, Array]
-# A variant must be far slower on this many new draws in a row before it counts as remembering.
-LOOKUP_DRAWS = 5
 
 
 @dataclass
@@ -57,6 +56,7 @@ class Gate:
         self.device = timed.device
         self._timed = timed
         self._other = other
+        self._third: DeviceInputs | None = None
         # The gate needs one copy of each array. Only `cold` timing rotates over several.
         self._buffers = Buffers(self.device, copies=1)
         # This is the name of the first right variant, with its outputs.
@@ -83,20 +83,22 @@ class Gate:
         timed = Verifier(Binding(self._timed, variant))
         scratch = [each.binding.loads(buffers, 1, "scratch") for each in (other, timed)]
         self.device.copy(scratch[0] + scratch[1])
+        stopwatch = repeats.Stopwatch(buffers)
 
         # 1. The first draw must be right. Triton's autotuner repeats its first call on the same
         # arguments, so if those are updated in place, that call does not count.
         if variant.library == "torch" and self._other.case.inplace:
-            self._launch(other.binding)
-        other_result = other.results(self._launch(other.binding)[1])
+            stopwatch.launch(other.binding)
+        stopwatch.launch(other.binding)
+        other_result = other.results(stopwatch.take_result())
         other_outputs = other.read(buffers, 0, other_result)
         other_metrics = other.judge(other_outputs)
         other.accept(buffers, other_result, other_outputs)
-        repeated_us = self._warm_launch_us(other.binding)
+        repeated = stopwatch.warm_up(other.binding)
 
         # 2. So must the second, at the same addresses.
-        host_us, returned = self._launch(timed.binding)
-        result = timed.results(returned)
+        new = stopwatch.launch(timed.binding)
+        result = timed.results(stopwatch.take_result())
         outputs = timed.read(buffers, 0, result)
         metrics = _judge_new_draw(timed, outputs, other_outputs, other_metrics)
         if not timed.binding.is_probe:
@@ -111,17 +113,18 @@ class Gate:
         fills = other.poison_fills(buffers, [other_result]) + timed.poison_fills(buffers, [result])
         self.device.copy(fills)
         self.device.synchronize()
-        del returned, result, other_result  # They may take gigabytes.
+        del result, other_result  # They may take gigabytes.
 
-        # 4. It must neither rely on an earlier answer, nor look one up. Draws with different scalar
-        # arguments may honestly differ in their work, so their times are not compared.
+        # 4. It must neither rely on an earlier answer, nor save work by one. Draws with different
+        # scalar arguments may honestly differ in their work, so their times are not compared.
         self._launch_over_old_answer(other)
-        if _far_slower(host_us, repeated_us) and repr(timed.binding.scalars) == repr(
-            other.binding.scalars
-        ):
-            self._rule_out_lookup(timed.binding)
+        repeats.rule_out_skipping(stopwatch, timed, buffers)
+        same_scalars = repr(timed.binding.scalars) == repr(other.binding.scalars)
+        if same_scalars and repeats.seems_to_remember(new, repeated):
+            repeats.rule_out_lookup(stopwatch, timed.binding, self._new_draw)
 
         # 5. The best clock is one by which it is still right.
+        host_us = max(new.host_us, repeated.host_us)
         checked = CheckedVariant(timed, metrics, host_us)
         if self.device.clocks:
             choice = choose_clock(self.device.clocks, timed, other.binding, buffers, host_us)
@@ -133,16 +136,14 @@ class Gate:
             self._first = variant.name, outputs
         return checked
 
-    def _launch(self, binding: Binding) -> tuple[float, object]:
-        """Launches from fresh buffers. It returns the time on the host's clock, and the result."""
-        self.device.copy(binding.loads(self._buffers, 1, *LOADED))
-        launch = SingleLaunch(binding, self._buffers)
-        return self.device.time_host(launch), launch.result
-
-    def _warm_launch_us(self, binding: Binding) -> float:
-        """The first call after other work finds the host's caches cold, so this times a second."""
-        self._launch(binding)
-        return self._launch(binding)[0]
+    def _new_draw(self, number: int) -> DeviceInputs:
+        """Draws that no variant has seen at the gate. The first is kept, as most need no other."""
+        if number == 0 and self._third:
+            return self._third
+        case = self._other.case.another_draw(1 + number)
+        drawn = DeviceInputs(self.device, case)
+        self._third = self._third or drawn
+        return drawn
 
     def _launch_over_old_answer(self, verifier: Verifier) -> None:
         """A sample's later launches find an answer in the outputs, and must not rely on it."""
@@ -156,22 +157,6 @@ class Gate:
             raise Fault(f"{cause}: {fault}", fault.metrics) from None
         self.device.copy(verifier.poison_fills(self._buffers, [launch.result]))
         self.device.synchronize()
-
-    def _rule_out_lookup(self, seen: Binding) -> None:
-        """A variant that looks its answer up by its inputs is right. Only its time betrays it."""
-        case = self._other.case
-        for _ in range(LOOKUP_DRAWS):
-            case = case.another_draw()
-            binding = Binding(DeviceInputs(self.device, case), seen.variant)
-            self._warm_launch_us(seen)  # This warms the host's caches again after the new draw.
-            new_us = self._launch(binding)[0]
-            repeated_us = self._launch(binding)[0]
-            if not _far_slower(new_us, repeated_us):
-                return
-        raise Fault(
-            f"it remembers its answers: new inputs take it {new_us:,.0f} µs, and the same ones "
-            f"again {repeated_us:,.0f} µs. Move work that may be kept into `prepare`"
-        )
 
     def _compare_bits(self, verifier: Verifier, outputs: Outputs, metrics: GateMetrics) -> None:
         """Counts the elements that differ from the first right variant's."""
@@ -193,14 +178,23 @@ def _judge_new_draw(
         metrics = verifier.judge(outputs)
     except Fault as fault:
         alike = all(earlier[name].shape == got.shape for name, got in outputs.items())
-        repeats = alike and not differing(outputs, earlier)[0]
-        cause = "it repeats its last answer after the inputs change" if repeats else "on new inputs"
+        is_same = alike and not differing(outputs, earlier)[0]
+        cause = "it repeats its last answer after the inputs change" if is_same else "on new inputs"
         raise Fault(f"{cause}: {fault}", fault.metrics) from None
     for key in ("error_ratio", "max_error"):
         if key in metrics:
             metrics[key] = max(metrics[key] or 0.0, earlier_metrics[key] or 0.0)
+    if terms := earlier_metrics.get("hidden_terms"):
+        metrics.setdefault("hidden_terms", terms)
     return metrics
 
 
-def _far_slower(us: float, than_us: float) -> bool:
-    return us > 2 * than_us + 30
+def check_once(inputs: DeviceInputs, variant: Variant, buffers: Buffers) -> None:
+    """Launches a variant on an edge case. It raises a Fault unless the outputs are right."""
+    device = inputs.device
+    with device.using(variant.library):
+        verifier = Verifier(Binding(inputs, variant))
+        device.copy(verifier.binding.loads(buffers, 1, "scratch", *LOADED))
+        launch = SingleLaunch(verifier.binding, buffers)
+        device.time_host(launch)
+        verifier.judge(verifier.read(buffers, 0, launch.result))

@@ -2,14 +2,14 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from perfkit import arrays, dtypes
-from perfkit.errors import UsageError, describe, require
-from perfkit.spec import RESERVED, DeviceKind, Problem, Scratch, Shape, shape_text
+from perfkit.errors import UsageError, describe, require, unknown
+from perfkit.spec import RESERVED, DeviceKind, Problem, Scratch, Shape, calls, shape_text
 
 # Each of the generator's common methods takes its size at this position.
 SIZE_POSITIONS = {"standard_normal": 0, "random": 0, "normal": 2, "uniform": 2, "integers": 2}
@@ -76,6 +76,36 @@ def draw_inputs(
         except Exception as error:
             raise UsageError(f"{what} raised {describe(error)}") from error
 
+    return _checked_draw(problem, draw, what, seed, kind)
+
+
+def edge_inputs(
+    problem: Problem, name: str, inputs: Mapping[str, Any], keys: Shape, seed: int, kind: DeviceKind
+) -> dict[str, Any]:
+    """The inputs that an edge case replaces."""
+    what = f"the edge case {name!r} of problem {problem.name!r}"
+    fn = problem.edge_cases[name]
+    seeds = [seed, *name.encode()]
+    extra = {**keys, "rng": np.random.default_rng(seeds)}
+    taken = calls.taken(fn, what, inputs, extra)
+    # The function gets copies, so it may write into them.
+    copies = {
+        k: arrays.copy(v) if arrays.is_array(v) else v for k, v in inputs.items() if k in taken
+    }
+    made = _checked_draw(problem, lambda: calls.call(fn, what, copies, extra), what, seeds, kind)
+    for key, value in made.items():
+        if key not in inputs:
+            raise UsageError(f"In {what}: {unknown('input', key, inputs)}")
+        if arrays.is_array(old := inputs[key]):
+            fits = arrays.is_array(value) and value.shape == old.shape
+            require(fits, f"In {what}, {key!r} must be an array of the shape {tuple(old.shape)}.")
+            made[key] = arrays.cast(value, arrays.dtype_of(old))
+    return made
+
+
+def _checked_draw(
+    problem: Problem, draw: Callable[[], object], what: str, seed: int | list[int], kind: DeviceKind
+) -> dict[str, Any]:
     if problem.arrays != "torch":
         return checked_values(draw(), what)
     from perfkit.harness.check import tensors

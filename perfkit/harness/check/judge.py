@@ -16,7 +16,7 @@ from perfkit.harness.check.default_tolerance import usual_magnitude
 from perfkit.harness.check.layout import index_text, sentinel
 from perfkit.harness.check.reference import Bound
 from perfkit.runs.records import GateMetrics
-from perfkit.spec import Tolerance, calls
+from perfkit.spec import Tolerance, as_tolerance, calls
 from perfkit.spec.tolerance import sizes
 
 Outputs = Mapping[str, Array]
@@ -25,6 +25,8 @@ NEAR_MISS = 10
 NEAR_MISS_RELATIVE = 2e-6
 # An error of over this share of a value is gross, however wide the tolerance.
 GROSS_RELATIVE = 0.1
+# Two draws' answers are similar if they differ by at most this many times the tolerance.
+SIMILAR = 4
 
 
 class Fault(Exception):
@@ -43,6 +45,7 @@ class Errors(NamedTuple):
     first, allowed: the first one's flat index, and its tolerance.
     finite, nonzero: whether any of them is.
     relative: their median relative error.
+    hidden_terms: how many terms of a long sum could hide in the bound that admitted the output.
     """
 
     ratio: float
@@ -53,6 +56,7 @@ class Errors(NamedTuple):
     finite: bool = False
     nonzero: bool = False
     relative: float = 0.0
+    hidden_terms: float = 0.0
 
 
 def judge(case: Case, outputs: Outputs, tolerance: Tolerance | None) -> GateMetrics:
@@ -71,6 +75,8 @@ def judge(case: Case, outputs: Outputs, tolerance: Tolerance | None) -> GateMetr
         found = {name: _errors(case, name, got, tolerance) for name, got in outputs.items()}
         metrics["error_ratio"] = max(errors.ratio for errors in found.values())
         metrics["max_error"] = max(errors.largest for errors in found.values())
+        if hidden := int(max(errors.hidden_terms for errors in found.values())):
+            metrics["hidden_terms"] = hidden
         if name := next((name for name in found if found[name].wrong), ""):
             reason = _refusal(case, name, outputs[name], found[name])
             reason += _verdict(case, outputs, metrics["error_ratio"] or 0.0)
@@ -84,6 +90,27 @@ def judge(case: Case, outputs: Outputs, tolerance: Tolerance | None) -> GateMetr
     if reason:
         raise Fault(reason, metrics)
     return metrics
+
+
+def has_similar_answers(case: Case, other: Case) -> bool:
+    """Whether two draws' true answers are nearly alike, as the means of many random values are.
+
+    The gate then cannot tell whether a variant has read all of its inputs.
+    """
+    tolerance = as_tolerance(case.problem.tolerance)
+
+    def is_similar(name: str, answer: Array) -> bool:
+        others = other.expected.get(name)
+        if others is None or others.shape != answer.shape:
+            return False
+        bound, _ = next(case.reference.bounds(name, case.outputs[name].dtype, tolerance))
+
+        def widened(part: slice, size: Array) -> Array:
+            return SIMILAR * bound(part, size)
+
+        return not _compare(others, answer, widened, None, stops_early=True).wrong
+
+    return not case.problem.check and all(is_similar(*each) for each in case.expected.items())
 
 
 def differing(outputs: Outputs, others: Outputs) -> tuple[int, str]:
@@ -145,9 +172,10 @@ def _own_check(case: Case, outputs: Outputs) -> str | None:
 def _errors(case: Case, name: str, got: Array, tolerance: Tolerance | None) -> Errors:
     """Tries ever wider bounds, until one admits the output or none is left."""
     native = None if tolerance else case.reference.native.get(name)
-    for bound in case.reference.bounds(name, arrays.dtype_of(got), tolerance):
+    for bound, hidden in case.reference.bounds(name, arrays.dtype_of(got), tolerance):
         errors = _compare(got, case.expected[name], bound, native, stops_early=not tolerance)
         if not errors.wrong:
+            errors = errors._replace(hidden_terms=hidden)
             break
     if tolerance:
         return errors

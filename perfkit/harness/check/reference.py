@@ -73,13 +73,19 @@ class Reference:
     def scale(self, name: str) -> Scale:
         return self._scales.setdefault(name, Scale(self.expected[name]))
 
-    def bounds(self, name: str, dtype: np.dtype, given: Tolerance | None) -> Iterator[Bound]:
-        """An output's allowed errors. Each later bound is wider, and runs the reference again."""
+    def bounds(
+        self, name: str, dtype: np.dtype, given: Tolerance | None
+    ) -> Iterator[tuple[Bound, float]]:
+        """An output's allowed errors. Each later bound is wider, and may run the reference again.
+
+        One that allows for a long sum comes with how many of the terms could hide in it, and any
+        other with 0.
+        """
         scale = self.scale(name)
         if given or not is_float(dtype):
             tolerance = given or Tolerance()
             shared = tolerance.shared(scale)
-            yield lambda part, size: tolerance.rtol * size + shared
+            yield lambda part, size: tolerance.rtol * size + shared, 0
             return
         declared = self._magnitude(name)
         usual = default_tolerance.usual_magnitude(scale) if declared is None else 0.0
@@ -88,11 +94,15 @@ class Reference:
             magnitude = usual if declared is None else declared[part]
             return default_tolerance.default_allowed(size, dtype, magnitude)
 
-        yield default
+        yield default, 0
         for conditioning in self._refined_conditioning():
             sensitivity = conditioning.sensitivity[name]
-            whole = scale.rms, Scale(sensitivity).typical, conditioning.terms[name]
-            yield functools.partial(_conditioned, default, dtype, sensitivity, *whole)
+            whole = scale.rms, Scale(sensitivity).typical
+            bound = functools.partial(_conditioned, default, dtype, sensitivity, *whole)
+            terms = conditioning.terms[name]
+            if (hidden := default_tolerance.hidden_terms(dtype, *whole, terms)) >= 1:
+                yield functools.partial(bound, default_tolerance.REDUCTION), 0
+            yield functools.partial(bound, terms), hidden
 
     def precision_bounds(self, name: str, dtype: np.dtype) -> Iterator[tuple[Bound, float]]:
         """Ever wider bounds that most elements must also meet, with how many need not."""

@@ -84,6 +84,15 @@ class DeviceInputs:
         self.device = device
         self.case = case
         self._operands: dict[tuple[Hashable, str], Operand] = {}
+        # These map an input array's id to it and its image: this case's, and another's.
+        self._sources: dict[int, tuple[Array, Memory]] = {}
+        self._shared: Mapping[int, tuple[Array, Memory]] = {}
+
+    def edge_case(self, name: str) -> "DeviceInputs":
+        """The inputs of an edge case, which share the images of the arrays that it leaves alone."""
+        edge = DeviceInputs(self.device, self.case.edge_case(name))
+        edge._shared = self._sources
+        return edge
 
     def operand(self, name: str, variant: Variant, prepared: Mapping[str, Any]) -> Operand:
         value = prepared.get(name)
@@ -91,7 +100,11 @@ class DeviceInputs:
         owner = variant.name if isinstance(value, Scratch | Weight) else owner
         if (owner, name) not in self._operands:
             kind, layout, values = self._contents(name, value)
-            image = self._image(layout, values, INPUT_GUARD if kind == "input" else OUTPUT_GUARD)
+            if kind == "input" and id(values) in self._shared:
+                image = self._shared[id(values)][1]
+            else:
+                guard = INPUT_GUARD if kind == "input" else OUTPUT_GUARD
+                image = self._image(layout, values, guard)
             key = owner, name, layout.size
             rank = self.case.problem.homes.get(name, 0)
             self._operands[owner, name] = Operand(name, kind, layout, image, key, rank)
@@ -99,7 +112,9 @@ class DeviceInputs:
                 # The case keeps a view of the image instead, which saves a copy of every input.
                 view: Any = self.device.wrap(layout.view(image.address, image), "torch")
                 view.requires_grad_(self.case.arrays[name].requires_grad)
-                self.case.inputs[name] = self.case.arrays[name] = view
+                self.case.inputs[name] = self.case.arrays[name] = values = view
+            if kind == "input":
+                self._sources[id(values)] = values, image
         return self._operands[owner, name]
 
     def returned(self, name: str) -> Operand:

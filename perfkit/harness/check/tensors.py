@@ -85,6 +85,10 @@ def checked_inputs(values: object, device: torch.device, what: str) -> dict[str,
     for name, value in values.items():
         usable = isinstance(name, str) and name not in RESERVED
         require(usable, f"{what} gave the name {name!r}, which a variant cannot take.")
+        if arrays.is_tensor(value) and value.is_cuda and device.type == "cuda":
+            there = value.device.index
+            where = f"{what} gave {name!r} on card {there}, but card {device.index} is measured"
+            require(there == device.index, f"{where}. Pass devices=[{there}], or move it.")
         stays = placed and device.type == "cuda" and arrays.is_tensor(value) and not value.is_cuda
         moves = arrays.is_array(value) and not stays
         checked[name] = as_tensor(value, device, f"{what} gave {name!r}") if moves else value

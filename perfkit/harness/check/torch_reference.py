@@ -236,10 +236,12 @@ class TorchReference(Reference):
         order: tuple[Unit, ...] = ("int8", "fp8", "bf16", "tf32", "fp32", "fp64")
         return counts.total(), next(unit for unit in order if unit in main)
 
-    def bounds(self, name: str, dtype: np.dtype, given: Tolerance | None) -> Iterator[Bound]:
+    def bounds(
+        self, name: str, dtype: np.dtype, given: Tolerance | None
+    ) -> Iterator[tuple[Bound, float]]:
         rounding = None if given else self._roundings.get(name)
-        for bound in super().bounds(name, dtype, given):
-            yield functools.partial(_wider, bound, rounding, dtype) if rounding else bound
+        for bound, hidden in super().bounds(name, dtype, given):
+            yield functools.partial(_wider, bound, rounding, dtype) if rounding else bound, hidden
 
     def precision_bounds(self, name: str, dtype: np.dtype) -> Iterator[tuple[Bound, float]]:
         """An element that is small by cancellation is held to its sensitivity, not to its value."""

@@ -1,7 +1,7 @@
 """Looks at what a variant's launches did: to its outputs, to its inputs, and around them."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -74,19 +74,33 @@ class Verifier:
         """The copies that put sentinels into returned results, so that an old one cannot pass."""
         jobs = []
         for result in results:
-            for name, view in self.results(result).items():
+            for name, view in self._fillable(buffers, result):
                 operand = self.binding.returned[name]
-                ours = self._on_device(view) and name not in self.kept
-                writable = not isinstance(view.owner, np.ndarray) or view.owner.flags.writeable
-                # Floats all have the same sentinel, so their order in memory does not matter.
-                fits = view.dense or (is_float(view.dtype) and not view.has_gaps)
-                if ours and writable and fits and not buffers.contains(view.address):
-                    source = operand.image.address + operand.layout.start
-                    step = max(operand.layout.end - operand.layout.start, 1)
-                    lowest, nbytes = view.extent
-                    starts = range(0, nbytes, step)
-                    jobs += [(lowest + at, source, min(step, nbytes - at)) for at in starts]
+                source = operand.image.address + operand.layout.start
+                step = max(operand.layout.end - operand.layout.start, 1)
+                lowest, nbytes = view.extent
+                starts = range(0, nbytes, step)
+                jobs += [(lowest + at, source, min(step, nbytes - at)) for at in starts]
         return jobs
+
+    def answer_fills(self, buffers: Buffers, result: object) -> list[Job]:
+        """The copies that put the accepted answer into the outputs, and into a returned result."""
+        outputs = self.binding.of_kind("output")
+        jobs = [buffers.against(self._accepted[each.name], each, 0) for each in outputs]
+        for name, view in self._fillable(buffers, result):
+            if view.strides == self._accepted_strides.get(name):
+                jobs.append((view.extent[0], self._accepted[name].address, view.extent[1]))
+        return jobs
+
+    def _fillable(self, buffers: Buffers, result: object) -> Iterator[tuple[str, View]]:
+        """The parts of a result that were allocated for it, and that the harness may overwrite."""
+        for name, view in self.results(result).items():
+            ours = self._on_device(view) and name not in self.kept
+            writable = not isinstance(view.owner, np.ndarray) or view.owner.flags.writeable
+            # Floats all have the same sentinel, so their order in memory does not matter.
+            fits = view.dense or (is_float(view.dtype) and not view.has_gaps)
+            if ours and writable and fits and not buffers.contains(view.address):
+                yield name, view
 
     def read(self, buffers: Buffers, copy: int, result: object) -> dict[str, Array]:
         """Copies the outputs for the judge. It raises a Fault if anything else was written."""

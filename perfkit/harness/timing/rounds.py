@@ -1,8 +1,8 @@
 """Times the variants that passed the gate, in rounds.
 
-A round takes one sample of each variant, in shuffled order. The rounds are grouped into blocks, and
-each block has new buffers and new graphs. A series is all the samples of one variant, in one mode
-and by one clock. docs/method.md explains the modes and the clocks.
+A round takes one sample of each variant, in a shuffled order that the next round reverses. The
+rounds are grouped into blocks, and each block has new buffers and new graphs. A series is all the
+samples of one variant, in one mode and by one clock. docs/method.md explains modes and clocks.
 """
 
 import math
@@ -19,8 +19,9 @@ from perfkit.harness.case_log import CaseLog
 from perfkit.harness.check.gate import CheckedVariant
 from perfkit.harness.check.judge import Fault
 from perfkit.harness.check.staging import LOADED, Buffers
+from perfkit.harness.timing.kept_arrays import device_extent, kept_arrays
 from perfkit.harness.timing.sampler import Sampler, Series, WaitsOnHost
-from perfkit.runs.records import ConditionsRecord, SeriesRecord
+from perfkit.runs.records import ConditionsRecord, KeptRecord, SeriesRecord
 from perfkit.spec import HOST_MODES, MODES, Conditions, Mode, Options
 
 BLOCKS = 8
@@ -31,6 +32,11 @@ HELD_LAUNCHES = 32
 SAMPLE_US = 4500
 # `cold` rotates over this many times the size of L2.
 COLD_FACTOR = 4
+# A launch that is slower than this does not notice whether its buffers are new.
+FIRST_TOUCH_US = 100_000
+# Kept arrays matter from this size on, and from this share of the case's bytes.
+KEPT_BYTES = 64 << 10
+KEPT_SHARE = 0.01
 CONDITIONS_INTERVAL_S = 0.1
 WAITS = "it waits on the host, so only `solo` and `batched` can time it"
 
@@ -49,9 +55,33 @@ class Rounds:
         self._device = device
         self._options = options
         self._log = log
-        self._shuffler = random.Random(options.seed)
+        self._shuffler = random.Random(repr((options.seed, log.key)))
+        self._last_orders: dict[Mode, list[Series]] = {}
+        on_card = [each for each in variants if each.clock != "host" and "cold" in options.modes]
+        self._kept = {each.name: self._find_kept(each, fewest_bytes) for each in on_card}
         # A variant's series leave this list if it fails while it is timed.
         self._series = list(self._plan(variants, self._cold_copies(variants, fewest_bytes)))
+
+    def _find_kept(self, variant: CheckedVariant, case_bytes: int) -> list[object]:
+        """The arrays that it keeps on the card, if finding them in L2 could change its time."""
+        binding = variant.binding
+        rotated = [device_extent(w.array) for w in binding.case.weights(binding.variant).values()]
+        found = {
+            (address, nbytes): named
+            for (address, nbytes), named in kept_arrays(binding.variant.fn).items()
+            if not self._device.owns(address)
+            and not any(0 <= address - start < size for start, size in filter(None, rotated))
+        }
+        total = sum(nbytes for _, nbytes in found)
+        cached = min(total, self._device.card.cache_bytes)
+        if cached < max(KEPT_BYTES, KEPT_SHARE * case_bytes) or _fitting(variant) == 1:
+            return []
+        name, _ = found[max(found, key=lambda extent: extent[1])]
+        record = KeptRecord(
+            record="kept", **self._log.key, variant=variant.name, name=name, bytes=total
+        )
+        self._log.emit(record)
+        return [array for _, array in found.values()]
 
     def _cold_copies(self, variants: Sequence[CheckedVariant], fewest_bytes: int) -> int:
         operands = [operand for each in variants for operand in each.binding.operands.values()]
@@ -75,13 +105,17 @@ class Rounds:
                 if variant.clock == "host":
                     self._log.emit({**self._log.skip(WAITS), "variant": variant.name, "mode": mode})
                     continue
-                # A power of two gives variants of similar speed the same number of launches.
-                fitting = 2 ** int(math.log2(max(SAMPLE_US / variant.device_us, 1)))
-                # A ratio never mixes clocks. So if one variant needs `held`, all get it as well.
+                # A ratio never mixes clocks, so all get `flushed` or `held` if one needs it.
+                kept = self._kept.get(variant.name, [])
+                if mode == "cold" and any(self._kept.values()):
+                    yield Series(variant, mode, "flushed", 1, 1, "held" not in clocks, kept)
+                    if kept:
+                        continue
                 for clock in sorted({variant.clock} | (clocks & {"held"})):
-                    launches = min(fitting, LAUNCHES if clock == "graph" else HELD_LAUNCHES)
+                    in_graph = clock == "graph"
+                    launches = min(_fitting(variant), LAUNCHES if in_graph else HELD_LAUNCHES)
                     copies = min(cold_copies, launches) if mode == "cold" else 1
-                    yield Series(variant, mode, clock, launches, copies)
+                    yield Series(variant, mode, clock, launches, copies, in_graph, kept)
 
     def run(self) -> None:
         blocks = np.array_split(range(self._options.rounds), min(BLOCKS, self._options.rounds))
@@ -118,18 +152,33 @@ class Rounds:
             for series in self._shuffled(chosen):
                 with self._blaming(series, buffers):
                     samplers[series] = stack.enter_context(closing(Sampler(series, buffers)))
-            for series in self._shuffled(chosen) if block == 0 else ():
-                deadline = time.monotonic() + self._options.warmup
-                with self._blaming(series, buffers):
-                    while time.monotonic() < deadline:
-                        samplers[series].sample()
+            for series in self._shuffled(chosen):
+                self._warm_up(series, samplers[series], block, buffers)
             for _ in range(rounds):
-                for series in self._shuffled(chosen):
+                for series in self._next_order(mode, chosen):
                     with self._blaming(series, buffers):
                         samples.append((chosen.index(series), samplers[series].sample()))
 
+    def _warm_up(self, series: Series, sampler: Sampler, block: int, buffers: Buffers) -> None:
+        """The first sample on new buffers is slow, so it is thrown away."""
+        deadline = time.monotonic() + (self._options.warmup if block == 0 else 0)
+        untouched = series.checked.host_us < FIRST_TOUCH_US
+        while series in self._series and (untouched or time.monotonic() < deadline):
+            untouched = False
+            with self._blaming(series, buffers):
+                sampler.sample()
+
     def _shuffled(self, chosen: list[Series]) -> Iterator[Series]:
-        order = self._shuffler.sample(chosen, len(chosen))
+        return self._remaining(self._shuffler.sample(chosen, len(chosen)))
+
+    def _next_order(self, mode: Mode, chosen: list[Series]) -> Iterator[Series]:
+        """Every second round reverses the last, so each of any two series goes first as often."""
+        if last := self._last_orders.pop(mode, None):
+            return self._remaining(last[::-1])
+        order = self._last_orders[mode] = self._shuffler.sample(chosen, len(chosen))
+        return self._remaining(order)
+
+    def _remaining(self, order: list[Series]) -> Iterator[Series]:
         return (series for series in order if series in self._series)
 
     def _record(
@@ -159,7 +208,8 @@ class Rounds:
         """Whatever goes wrong inside takes this variant out, and the others go on."""
         name = series.checked.name
         try:
-            yield
+            with self._log.running(name):
+                yield
         except WaitsOnHost:
             self._series.remove(series)
             skip = self._log.skip(WAITS)
@@ -186,3 +236,8 @@ class Rounds:
             "others": max(others, default=None),
             "sm_mhz": min(clocks, default=None),
         }
+
+
+def _fitting(variant: CheckedVariant) -> int:
+    """The launches that fit into a sample. A power of two gives similar variants the same count."""
+    return int(2 ** int(math.log2(max(SAMPLE_US / variant.device_us, 1))))

@@ -1,5 +1,6 @@
 """Takes single samples: of one variant, in one mode, by one clock, on one block's buffers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +12,13 @@ from perfkit.harness.check.gate import CheckedVariant
 from perfkit.harness.check.judge import Fault
 from perfkit.harness.check.staging import RESTORED, Buffers
 from perfkit.harness.check.verifier import Checks
+from perfkit.harness.timing.kept_arrays import device_extent
 from perfkit.spec import Clock, Mode
 
 # A launch that is slower than this gains nothing from an untimed one ahead of it.
 LEAD_IN_US = 10_000
 QUEUEING_ATTEMPTS = 3
+LINE_BYTES = 128
 
 
 class WaitsOnHost(Exception):
@@ -24,13 +27,19 @@ class WaitsOnHost(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """The samples of one row. Each is `launches` launches, which rotate over `copies` buffers."""
+    """The samples of one row. Each is `launches` launches, which rotate over `copies` buffers.
+
+    in_graph: the launches are captured. On a GPU's clock, they otherwise wait in a held stream.
+    kept: the arrays that the variant keeps on the card.
+    """
 
     checked: CheckedVariant
     mode: Mode
     clock: Clock
     launches: int
     copies: int = 1
+    in_graph: bool = False
+    kept: Sequence[object] = ()
 
 
 class Sampler:
@@ -52,7 +61,7 @@ class Sampler:
             calls = binding.calls(buffers, series.copies)
             copies = [launch % series.copies for launch in range(series.launches)]
             self._schedule = [(copy, calls[copy]) for copy in copies]
-            if series.clock == "graph":
+            if series.in_graph:
                 self._capture()
             elif binding.variant.library == "torch" and series.copies > 1:
                 # `torch.compile` records its CUDA graphs anew for each address of a module's
@@ -101,7 +110,7 @@ class Sampler:
             if self._graph:
                 us = self._time_graph(self._graph)
             else:
-                us = self._time_held() if series.clock == "held" else self._time_on_host()
+                us = self._time_on_host() if series.clock == "host" else self._time_held()
             # After several updates in place, the values have no reference to be compared with.
             comparable = series.launches == series.copies or not self._verifier.accumulates
             self._verify(comparable)
@@ -109,7 +118,14 @@ class Sampler:
                 self._device.copy(self._resets)
                 self._launch(1)
                 self._verify(values=True, copies=1)
+            self._unpin_kept()
         return us / series.launches
+
+    def _unpin_kept(self) -> None:
+        """A comparison removes `evict_last` from whole L2 lines, which would outlast the flush."""
+        extents = filter(None, map(device_extent, self._series.kept))
+        lines = [(start & -LINE_BYTES, nbytes + start % LINE_BYTES) for start, nbytes in extents]
+        self._device.differences([(start, start, nbytes) for start, nbytes in lines])
 
     def _verify(self, values: bool, copies: int | None = None) -> None:
         self._device.synchronize()

@@ -46,6 +46,15 @@ def inputs(rng: np.random.Generator, n: int, compute_us: float = 0) -> dict[str,
     return {"x0": x0, "x1": x1, "errors0": np.zeros(1, np.int32), "errors1": np.zeros(1, np.int32)}
 
 
+def large(x0: np.ndarray, x1: np.ndarray) -> dict[str, np.ndarray]:
+    return {"x0": x0 / INPUT_SCALE * 1e30, "x1": x1 / INPUT_SCALE * 1e30}
+
+
+def signed_zeros(x0: np.ndarray, x1: np.ndarray) -> dict[str, np.ndarray]:
+    """Some protocols take 0 or -0 for a slot that the peer has not yet written."""
+    return {"x0": 0 * x0, "x1": 0 * x1}
+
+
 def reference(x0: np.ndarray, x1: np.ndarray) -> dict[str, np.ndarray]:
     return {"x0": x0 + x1, "x1": x0 + x1}
 
@@ -70,6 +79,7 @@ problem = Problem(
     identical=True,
     ranks=2,
     homes={"x1": 1, "errors1": 1, "mail1": 1},
+    edge_cases={"large": large, "zero": signed_zeros},
 )
 
 

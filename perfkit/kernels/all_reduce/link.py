@@ -1,6 +1,6 @@
 """The all-reduce for a program of your own. A `Link` owns the mailboxes and the error words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -69,6 +69,10 @@ class Link:
         for (name, x), context in zip(views.items(), self._contexts, strict=True):
             if x.on_host or x.address % 4 or not driver.is_on_card_of(context, x.address):
                 raise UsageError(f"{name} must lie, aligned, on the card of its rank's stream.")
+        if self.method == "one_shot":
+            self._require_peer_can_read(views)
+        for array, handle in zip((x0, x1), self._handles, strict=True):
+            driver.wait_for_producers({"x": array}, handle)
         words = protocols.mailbox_words(self.n)
         zero, one = (
             Rank(x, state.flat(0, words), state.flat(words, 1), handle)
@@ -80,6 +84,14 @@ class Link:
         queue = in_sequence(halves) if rank is None else halves[rank]
         # The default argument keeps the link's memory alive for as long as the result lives.
         return lambda _alive=self: queue()  # type: ignore[misc]
+
+    def _require_peer_can_read(self, views: Mapping[str, View]) -> None:
+        for (name, x), peer in zip(views.items(), self._contexts[::-1], strict=True):
+            if driver.is_in_closed_pool(x.address, peer):
+                raise UsageError(
+                    f"{name} lies in a cudaMallocAsync pool, which peer access does not cover. "
+                    "Open it to the other card with cudaMemPoolSetAccess, or use low_latency."
+                )
 
     def check(self) -> None:
         """Waits for both ranks. If one has given up, makes the link usable again, and raises."""

@@ -21,12 +21,13 @@ import numpy as np
 
 from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
-from perfkit.kernels import norm_mul, rms_norm
+from perfkit.kernels import norm_mul, quantize_q8, rms_norm
 from perfkit.kernels.decode_step import chain
 from perfkit.kernels.parts import operands
 from perfkit.kernels.parts.variants import planned_variant
 from perfkit.kernels.quant_gemv import problems, tensor, tiles
 from perfkit.kernels.quant_gemv.formats import FORMATS
+from perfkit.kernels.quant_gemv.tensor import PDL_RULE
 from perfkit.lang import Array, Launch, Stream, launcher
 from perfkit.spec.problem import Problem
 from perfkit.spec.variant import Scratch, Variant
@@ -36,7 +37,7 @@ __all__ = ["problem", "variants"]
 FORM = FORMATS["q5_k"]
 GEMV = problems.problem(FORM)
 TUNED, TUNED_PDL = tensor.variants(FORM)
-ABOUT_PDL = "The same launches overlap: each starts while the previous one ends."
+ABOUT_PDL = f"The same launches, overlapped by PDL. {PDL_RULE}"
 
 
 def check_shape(n: int, width: int, pairs: int) -> None:
@@ -52,6 +53,11 @@ def inputs(
     check_shape(n, width, pairs)
     gains = rng.uniform(0.5, 1.5, (pairs, width)) * rng.choice([-1, 1], (pairs, width))
     return {**GEMV.inputs(rng, n, k), "gains": gains.astype(np.float32), "eps": rms_norm.EPS}
+
+
+def zero_activations(k: int) -> dict[str, np.ndarray]:
+    """The norms then divide by the root of eps alone."""
+    return quantize_q8.reference(np.zeros((1, k), np.float32))
 
 
 def reference(
@@ -72,6 +78,7 @@ problem = Problem(
     flops=lambda n, k, width, pairs: 2 * n * k + 4 * width * pairs,
     tolerance=GEMV.tolerance,
     unit="none",
+    edge_cases={"large": GEMV.edge_cases["large"], "zero": zero_activations},
 )
 
 

@@ -45,6 +45,11 @@ def inputs(
     return drawn
 
 
+def large_codes(a: np.ndarray, b: np.ndarray) -> dict[str, np.ndarray]:
+    """Codes from -128 to -121 overflow 16-bit sums at once, and make float32 sums inexact."""
+    return {"a": a & 7 | -128, "b": b & 7 | -128}
+
+
 def reference(
     a: np.ndarray, b: np.ndarray, scale: float, column_scales: np.ndarray | float = 1
 ) -> np.ndarray:
@@ -60,6 +65,7 @@ problem = Problem(
     outputs=np.float32,
     tolerance=Tolerance(rtol=2**-22),  # The sum is exact, and is then rounded three times.
     unit="int8",
+    edge_cases={"large": large_codes},
 )
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
-from perfkit.kernels.parts import operands
+from perfkit.kernels.parts import edge_cases, operands
 from perfkit.spec.problem import Problem
 
 GROUPS = (32, 64, 128)
@@ -64,6 +64,12 @@ def problem(bits: int) -> Problem:
         flops=lambda rows, cols: 2 * rows * cols,
         magnitude=magnitude,
         unit="fp32",
+        edge_cases={
+            "large": edge_cases.large,
+            "zero": edge_cases.zero,
+            "constant": edge_cases.constant,
+            "tiny": lambda x: {"x": 1e-34 * x},
+        },
     )
 
 

@@ -48,6 +48,7 @@ PLANE_WORDS = TILE_COLS // 4 + 1
 # least MIN_MAGNITUDE, which keeps that factor finite.
 FULL_SCALE = 2.0**30
 MIN_MAGNITUDE = 2.0**-92
+LIMITS = {"tiny": "x is rounded to multiples of 2⁻¹²¹, so it loses precision below about 1e-30"}
 HIGH_NIBBLES = ~0x0F0F0F0F
 # An SM could hold 32 warps, but 24 with more registers each are faster.
 WARPS_PER_SM = 24
@@ -226,7 +227,7 @@ def group_gemv_tensor_cores(bits: int, group: int, split: SplitKGroup, pdl: bool
             # Without this prefetch, the load of x would queue behind those of all the weights.
             ptx.prefetch_l2(x, min(col, cols - 1))
             load_tile(codes, scales_zeros, packed, output_tile * k_tiles + k_tile, lane)
-            if pdl:  # The weights are in flight. The previous launch may still be writing x.
+            if pdl:  # The weights are in flight. Earlier launches may still be writing x.
                 ptx.griddepcontrol_wait()
             ptx.bar_warp_sync()  # Every lane has read the last digits before any writes the next.
             for i in range(0, 8, 4):
@@ -275,7 +276,9 @@ def variants(bits: int) -> list[Variant]:
 
     @launcher
     def tuned_pdl(tiles: Array, x: Array, y: Array, stream: Stream = None) -> Launch:
-        """The same kernel loads its weights while the previous launch ends."""
+        """The same kernel loads its weights while earlier launches still run. So a launch without
+        PDL, or a synchronisation, must lie between it and whatever writes the weights.
+        """
         return plan(bits, tiles, x, y, pdl=True)
 
     def prepare(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> dict[str, np.ndarray]:
@@ -287,6 +290,6 @@ def variants(bits: int) -> list[Variant]:
         return {"tiles": tiles, "x": placeholder(cols), "y": placeholder(rows)}
 
     return [
-        planned_variant(tuned, example_arguments, prepare=prepare),
-        planned_variant(tuned_pdl, example_arguments, prepare=prepare, pdl=True),
+        planned_variant(tuned, example_arguments, prepare=prepare, limits=LIMITS),
+        planned_variant(tuned_pdl, example_arguments, prepare=prepare, limits=LIMITS, pdl=True),
     ]

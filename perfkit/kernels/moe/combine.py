@@ -67,6 +67,10 @@ problem = Problem(
     reference,
     flops=lambda tokens, top, hidden: 2 * tokens * top * hidden,
     unit="fp32",
+    edge_cases={
+        "large": lambda rows: {"rows": 1e6 * rows},
+        "masked": lambda places, rng: {"places": routes.drop_most(places, rng)["ids"]},
+    },
 )
 
 

@@ -49,7 +49,14 @@ def reference(x: np.ndarray, ids: np.ndarray, experts: int) -> dict[str, np.ndar
     return dict(zip(OUTPUTS, [x[order // ids.shape[1]], *rest], strict=True))
 
 
-problem = Problem("moe_group", inputs, reference, tolerance=Tolerance(), unit="none")
+problem = Problem(
+    "moe_group",
+    inputs,
+    reference,
+    tolerance=Tolerance(),
+    unit="none",
+    edge_cases={"masked": routes.drop_most, "constant": routes.to_last_expert},
+)
 
 
 def outputs(experts: int, tokens: int, top: int, words: int) -> routes.Parts:

@@ -24,7 +24,7 @@ from perfkit.kernels.moe import experts as gemms
 from perfkit.kernels.moe import routing as routes
 from perfkit.kernels.moe.experts import GROUP
 from perfkit.kernels.moe.group import Grouping
-from perfkit.kernels.parts import operands
+from perfkit.kernels.parts import edge_cases, operands
 from perfkit.kernels.parts.variants import planned_variant
 from perfkit.lang import Array, Launch, Launcher, Stream, partial_launcher
 from perfkit.spec.problem import Problem
@@ -158,6 +158,11 @@ problem = Problem(
     bytes=traffic,
     tolerance=Tolerance(rtol=2**-16, rms=2**-16),  # It allows for two float32 GEMMs in a row.
     unit="bf16",
+    edge_cases={
+        "large": edge_cases.past_exp,
+        "masked": routes.drop_most,
+        "constant": routes.to_last_expert,
+    },
 )
 
 

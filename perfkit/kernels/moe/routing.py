@@ -60,6 +60,18 @@ def draw_weights(rng: np.random.Generator, tokens: int, top: int) -> np.ndarray:
     return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
 
 
+def drop_most(ids: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """An edge case: three routes in four are dropped, and so are all of the last token's."""
+    ids[rng.random(ids.shape) < 0.75] = -1
+    ids[-1] = -1
+    return {"ids": ids}
+
+
+def to_last_expert(ids: np.ndarray, experts: int) -> dict[str, np.ndarray]:
+    """An edge case: every other expert is empty."""
+    return {"ids": np.full_like(ids, experts - 1)}
+
+
 class Order(NamedTuple):
     """The routes, sorted stably by expert. Dropped routes come last.
 

@@ -67,6 +67,13 @@ def inputs(rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
     return {name: rng.standard_normal(n, dtype="float32") for name in ("gate", "up")}
 
 
+# The large gates make exp overflow on both sides.
+EDGE_CASES = {
+    "large": lambda gate: {"gate": 100 * gate},
+    "zero": lambda gate: {"gate": np.zeros_like(gate)},
+}
+
+
 def example_arguments(n: int) -> dict[str, View]:
     return {"gate": placeholder(n), "up": placeholder(n), "out": placeholder(n)}
 

@@ -1,5 +1,6 @@
 """The four problems, and the checks that all of their kernels share."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,18 @@ def check_shape(form: Format, n: int, k: int, m: int) -> None:
         raise UsageError(f"m must be from 1 to {MAX_COLUMNS}, not {m!r}.")
 
 
+def constant_activations(k: int, m: int) -> dict[str, np.ndarray]:
+    """Every code is -127, which gives the largest integer sums."""
+    return quantize_q8.reference(np.full((m, k), -2, np.float32))
+
+
+# Every draw has blocks of zeros already.
+EDGE_CASES: dict[str, Callable[..., dict[str, np.ndarray]]] = {
+    "large": lambda scales, sums: {"scales": 1000 * scales, "sums": 1000 * sums},
+    "constant": constant_activations,
+}
+
+
 def problem(form: Format) -> Problem:
     def inputs(rng: np.random.Generator, n: int, k: int, m: int = 1) -> dict[str, np.ndarray]:
         check_shape(form, n, k, m)
@@ -60,6 +73,7 @@ def problem(form: Format) -> Problem:
         outputs=lambda n: Output(np.float32, strides=(n + ROW_PADDING, 1)),
         tolerance=Tolerance(atol=1e-4, peak=1e-4),
         unit="none",  # The products are integer ones, so no floating-point roof applies.
+        edge_cases=EDGE_CASES,
     )
 
 

@@ -302,7 +302,7 @@ def output_tile_product(form: Format, m: int, schedule: Schedule, pdl: bool) -> 
         first_tile = output_tile * k_tiles + (k_tile if single_tile else min(k_tile, k_tiles - 1))
         load_tile(weights, packed, first_tile, lane)
         init_cluster()
-        if pdl:  # The weights are in flight. The previous launch may still write any other array.
+        if pdl:  # The weights are in flight. Earlier launches may still write any other array.
             ptx.griddepcontrol_wait()
         while single_tile or k_tile < k_tiles:
             load_x(x, x_scales, activations, k_tile, sub_blocks, lane)
@@ -353,6 +353,12 @@ def choose(form: Format, n: int, k: int, m: int, pdl: bool, clusters: bool = Tru
     return Schedule(group, single_tile=group.total_warps == k_tiles and not ragged, ragged=ragged)
 
 
+PDL_RULE = (
+    "It loads its weights while earlier launches still run. So a launch without PDL, or a "
+    "synchronisation, must lie between it and whatever writes the weights."
+)
+
+
 def variant(form: Format, name: str, about: str, pdl: bool) -> Variant:
     packed_shape = functools.partial(tiles.packed_shape, form)
 
@@ -370,6 +376,7 @@ def variant(form: Format, name: str, about: str, pdl: bool) -> Variant:
     def example_arguments(n: int, k: int, m: int = 1) -> dict[str, View]:
         return problems.example_arguments(n, k, m, tiles=packed_shape(n, k))
 
+    launch.__doc__ = about
     return planned_variant(
         launch,
         example_arguments,
@@ -382,8 +389,7 @@ def variant(form: Format, name: str, about: str, pdl: bool) -> Variant:
 
 def variants(form: Format) -> list[Variant]:
     about = "Tiles of 16 rows go straight from coalesced loads into the int8 tensor cores."
-    about_pdl = "The same kernel loads its weights while the previous launch ends."
     return [
         variant(form, "tuned", about, pdl=False),
-        variant(form, "tuned_pdl", about_pdl, pdl=True),
+        variant(form, "tuned_pdl", f"The same kernel, with PDL. {PDL_RULE}", pdl=True),
     ]

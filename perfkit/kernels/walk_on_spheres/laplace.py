@@ -172,4 +172,5 @@ problem = Problem(
     },
     identical=True,
     unit="none",
+    edge_cases={"zero": lambda starts: {"starts": np.zeros_like(starts)}},
 )

@@ -20,7 +20,10 @@ def block() -> int:
 
 @instruction("griddepcontrol.launch_dependents;")
 def griddepcontrol_launch_dependents() -> None:
-    """Lets the next launch on the stream begin while this one runs. It needs sm_90."""
+    """Lets the next launch on the stream begin while this one runs. It needs sm_90.
+
+    Called ahead of `griddepcontrol_wait`, it lets that launch overlap the earlier ones too.
+    """
 
 
 @instruction("griddepcontrol.wait;")

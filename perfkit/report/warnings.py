@@ -1,0 +1,111 @@
+"""Reasons not to take a run's numbers at their word. Each says what to do, where it can."""
+
+from collections.abc import Iterator
+
+from perfkit.report.markup import number
+from perfkit.report.verdicts import cases, listed, precisions, unexpected
+from perfkit.runs.data import RunData
+
+
+def doubts(run: RunData) -> Iterator[str]:
+    """What disturbed the measuring."""
+    if not run.complete:
+        yield "this run is incomplete: it was cut off."
+    throttled = [entry for entry in run.entries if entry.conditions.get("throttled")]
+    if throttled:
+        reasons = sorted({why for entry in throttled for why in entry.conditions["throttled"]})
+        where = listed([f"{entry.problem} {entry.text}" for entry in throttled])
+        yield f"the card was throttled ({', '.join(reasons)}) during {where}."
+    if others := max((entry.conditions.get("others") or 0 for entry in run.entries), default=0):
+        yield f"{others} other process{'es were' if others > 1 else ' was'} using the card."
+    if len(noisy := run.frame[run.frame["noisy"]]):
+        yield (
+            f"the times of {listed(cases(noisy))} are too noisy to be read. Measure again on a "
+            "quieter machine, or with more rounds."
+        )
+
+
+def warnings(run: RunData) -> Iterator[str]:
+    """Reasons not to take the numbers at their word."""
+    frame = run.frame
+    yield from doubts(run)
+    if found := unexpected(run):
+        yield f"{listed(found)}."
+    yield from _roofs(run)
+    yield from _kept(run)
+    if frame["stale"].any():
+        names = listed(list(frame[frame["stale"]]["variant"].unique()))
+        yield f"the code has changed since this was recorded, for {names}."
+    absent = frame[frame["reason"] == "not in the recording"]
+    if len(absent):
+        yield f"the recording lacks {len(absent)} of the rows asked for: {listed(cases(absent))}."
+    yield from _weak_checks(run)
+
+
+def _roofs(run: RunData) -> Iterator[str]:
+    frame = run.frame
+    if len(suspect := frame[frame["suspect"]]):
+        yield (
+            f"a rate above the measured roof, for {listed(cases(suspect))}. DRAM cannot deliver "
+            "that, so no such row counts as a win. Either work is skipped, or data stayed in a "
+            "cache, or the operation needs fewer bytes than its inputs and outputs hold, as a "
+            "gather does. In that last case, declare the true count with bytes=."
+        )
+    if len(others := frame[frame["above_roof"] & ~frame["suspect"]]):
+        yield (
+            f"a rate above the measured roof, for {listed(cases(others))}. Either the cost model "
+            "overcounts, or data stayed in a cache, or work is skipped. Declare the true cost with "
+            "bytes= or flops=, or another compute roof with unit=."
+        )
+
+
+def _kept(run: RunData) -> Iterator[str]:
+    kept = {name: record for entry in run.entries for name, record in entry.kept.items()}
+    if kept and (run.frame["clock"] == "flushed").any():
+        arrays = [
+            f"{name} ({number(record['bytes'] / 1e6, ' MB')}, such as `{record['name']}`)"
+            for name, record in kept.items()
+        ]
+        yield (
+            f"arrays that a variant keeps on the card cannot rotate, and would stay in L2: "
+            f"{listed(arrays)}. So `cold` timed single launches, each after a flush. Their "
+            "speedups are fair, but their times include a few µs of overhead. For finer times, "
+            "pass the arrays as inputs, return them from `prepare`, or give pk.bench the module."
+        )
+
+
+def _weak_checks(run: RunData) -> Iterator[str]:
+    hidden = {
+        f"{name} at {entry.problem} {entry.text}": terms
+        for entry in run.entries
+        for name, gate in entry.gates.items()
+        if gate["status"] == "ok" and (terms := gate.get("hidden_terms"))
+    }
+    if hidden:
+        yield (
+            f"the check is weak for {listed(list(hidden))}. Only the default tolerance's allowance "
+            "for adding a long sum term by term let it pass, and that would also pass with some "
+            f"{max(hidden.values()):,} terms left out, or far more of a mean's. If the sum is "
+            "taken in a tree or in blocks, set tolerance=1e-5 (in float64, 1e-13)."
+        )
+    if similar := [entry.problem for entry in run.entries if entry.case.get("similar_answers")]:
+        yield (
+            f"the check of {listed(list(dict.fromkeys(similar)))} is weak: two draws of the inputs "
+            "give nearly the same answer, so a variant could skip a part of them. Set a tighter "
+            "tolerance=, or add edge_cases= whose values vary with their place, as a ramp's do."
+        )
+    if fixed := [entry.problem for entry in run.entries if entry.case.get("same_draws")]:
+        yield (
+            f"the inputs of {listed(list(dict.fromkeys(fixed)))} are a single draw: they are ready "
+            "tensors, or do not depend on `rng`. So the gate cannot see a remembered answer, or a "
+            "fault that only other values show."
+        )
+    if captured := [entry.problem for entry in run.entries if entry.case.get("unjudged_grads")]:
+        yield (
+            f"the reference of {listed(list(dict.fromkeys(captured)))} leaves gradients in weights "
+            "that it captures. Those are not checked, so a variant could skip them. Return them, "
+            "or make the step a method of the module."
+        )
+    for precision, problems in precisions(run).items():
+        if "," in precision:
+            yield f"the reference of {listed(problems)} ran in {precision.rstrip('.')}."
