@@ -14,6 +14,7 @@ import perfkit as pk
 from perfkit.harness.timing.kept_arrays import kept_arrays
 from perfkit.report.diff import Diff
 from perfkit.runs.diff import Pair
+from perfkit.selftest import false_wins
 
 sine = pk.Problem("sine", lambda rng, n: {"x": rng.random(n, "f8")}, lambda x: np.sin(x))
 
@@ -231,6 +232,14 @@ def test_kept_arrays_are_found_wherever_python_keeps_them(monkeypatch):
         ]
     host = np.ones(1000)
     assert not kept_arrays(lambda x: np.add(host, x))
+
+
+def test_the_kept_weights_of_the_self_test_are_found(monkeypatch):
+    monkeypatch.setattr(false_wins.cuda, "to_device", lambda array: OnCard(1 << 20))
+    false_wins.codes_on_card(1, 1)
+    found = [len(kept_arrays(fn)) for fn in (false_wins.passed, false_wins.kept)]
+    false_wins.codes_on_card.cache_clear()
+    assert found == [0, 1]
 
 
 def test_kept_arrays_are_found_through_pytorch_s_wrappers():

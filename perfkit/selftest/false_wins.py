@@ -40,7 +40,7 @@ SLOTS = 64
 def nested_roots(x: np.ndarray) -> np.ndarray:
     y = np.zeros_like(x)
     for _ in range(STEPS):
-        y = np.sqrt(x + y)
+        np.sqrt(np.add(x, y, out=y), out=y)
     return y
 
 

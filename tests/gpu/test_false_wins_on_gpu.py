@@ -28,7 +28,7 @@ def test_every_built_in_variant_passes_the_edge_cases(name):
 @pytest.mark.alone
 def test_kernels_that_skip_repeated_launches_fail():
     run = pk.compare(
-        false_wins.roots, false_wins.skipping, [{"n": 1 << 18}, {"n": 1 << 22}], rounds=1
+        false_wins.roots, false_wins.skipping, [{"n": 1 << 12}, {"n": 1 << 18}], rounds=1
     )
     assert run.frame["status"].tolist() == ["ok", "failed", "failed"] * 2
     reasons = run.frame["reason"]
@@ -72,7 +72,7 @@ def test_a_launch_without_pdl_parts_a_gemv_from_the_writer_of_its_weights(betwee
     tiles = variants["tuned"].prepare(inputs.pop("weights"))["tiles"]
     given = {name: cuda.to_device(np.ascontiguousarray(each)) for name, each in inputs.items()}
     wanted, out, small = (cuda.to_device(np.zeros((1, 256), "f4")) for _ in range(3))
-    variants["tuned"](cuda.to_device(tiles), **given, out=wanted)
+    variants["tuned_pdl"](cuda.to_device(tiles), **given, out=wanted)
 
     def then(written, stream):
         gemv = variants["tuned_pdl"].fn.bind(written, **given, out=out, stream=stream)

@@ -14,6 +14,7 @@ from typing import Any
 
 from perfkit.arrays import is_tensor
 from perfkit.driver import View, view_of
+from perfkit.files import PACKAGE
 from perfkit.fingerprint import origins, syntax, wrappers
 
 MAX_VALUES = 200_000
@@ -96,7 +97,8 @@ def _is_own(module: ModuleType | None) -> bool:
 
 
 def _is_own_file(filename: str) -> bool:
-    return not (origins.is_library(filename) or origins.in_perfkit(filename))
+    """The built-in kernels keep no arrays, and their code would take long to walk."""
+    return not (origins.is_library(filename) or filename.startswith(f"{PACKAGE}/kernels/"))
 
 
 def _variables(fn: FunctionType) -> Iterator[Named]:

@@ -160,9 +160,9 @@ class Rounds:
                         samples.append((chosen.index(series), samplers[series].sample()))
 
     def _warm_up(self, series: Series, sampler: Sampler, block: int, buffers: Buffers) -> None:
-        """The first sample on new buffers is slow, so it is thrown away."""
+        """The first launches on new buffers are slow. A graph has had those when it was made."""
         deadline = time.monotonic() + (self._options.warmup if block == 0 else 0)
-        untouched = series.checked.host_us < FIRST_TOUCH_US
+        untouched = not series.in_graph and series.checked.host_us < FIRST_TOUCH_US
         while series in self._series and (untouched or time.monotonic() < deadline):
             untouched = False
             with self._blaming(series, buffers):

@@ -85,6 +85,7 @@ class Sampler:
             self._graph()  # A graph's first launch also uploads it.
             guards = self._verifier.checks(self._buffers, self._results, values=False)
             self._verifier.verify(self._buffers, self._results, 0, guards)
+            self._unpin_kept()
         except BaseException:
             self.close()
             raise
