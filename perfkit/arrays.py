@@ -66,9 +66,7 @@ def cast(array: Array, dtype: DTypeLike) -> Array:
 
 
 def copy(array: Array) -> Array:
-    if not is_tensor(array):
-        return array.copy(order="K")
-    return array.detach().clone().requires_grad_(array.requires_grad)
+    return array.detach().clone() if is_tensor(array) else array.copy(order="K")
 
 
 def bits(array: Array) -> Array:

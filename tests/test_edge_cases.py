@@ -1,6 +1,7 @@
 """Further inputs that are checked and never timed, and checks that are too weak to be trusted."""
 
 import dataclasses
+import weakref
 
 import numpy as np
 import pytest
@@ -104,6 +105,61 @@ def test_a_bad_edge_case_is_named_before_any_variant_runs(edge_cases, words):
 def test_limits_need_reasons():
     with pytest.raises(pk.UsageError, match="names to reasons"):
         pk.Variant(double, limits=["large"])
+    with pytest.raises(pk.UsageError, match="Did you mean 'large'"):
+        on_cpu([pk.Variant(double, limits={"lrage": "why"})], ranged)
+    assert "limit" not in repr(on_cpu([pk.Variant(double, limits={"large": "why"})]))
+
+
+def test_no_variant_finds_another_s_answer_to_an_edge_case_in_its_memory():
+    free = []
+
+    def allocating(leaves_early):
+        def variant(x):
+            block = free.pop() if free else np.zeros_like(x)
+            out = np.frombuffer(block.data, x.dtype)
+            weakref.finalize(out, free.append, block)
+            return out if leaves_early and not x.any() else np.multiply(x, 2, out=out)
+
+        return variant
+
+    problem = dataclasses.replace(doubling, edge_cases={"zero": lambda x: {"x": 0 * x}})
+    run = on_cpu({"right": allocating(False), "lazy": allocating(True)}, problem)
+    assert row(run, "right").status == "ok" and "unwritten" in row(run).reason
+
+
+def test_an_edge_case_keeps_its_input_s_strides_and_gradient():
+    torch = pytest.importorskip("torch")
+
+    def step(x):
+        x.T.view(-1).square().sum().backward()
+
+    edge_cases = {"zero": lambda x: torch.zeros(x.shape), "large": lambda x: x.mul_(100)}
+    options = {"edge_cases": edge_cases, "device": "cpu", "rounds": 1}
+    assert (
+        row(pk.bench([step], lambda: torch.randn(4, 8).T.requires_grad_(), **options)).status
+        == "ok"
+    )
+    with pytest.raises(pk.UsageError, match="'zero' must return all of the arguments"):
+        pk.bench(
+            [lambda x, y=1: x + y],
+            lambda: (torch.ones(2), 2),
+            **options | {"edge_cases": {"zero": lambda x, y: x}},
+        )
+
+    problem = pk.Problem(
+        "padded",
+        lambda rng: {"x": rng.random((4, 10), "f4")[:, :8]},
+        lambda x: x,
+        edge_cases={"zero": lambda: {"x": np.zeros((4, 8))}},
+    )
+    assert (
+        row(
+            on_cpu(
+                {"pitch": lambda x: x * (x.strides[0] / 40) + (x.strides[0] - 40)}, problem, [{}]
+            )
+        ).status
+        == "ok"
+    )
 
 
 def test_bench_takes_edge_cases_by_position():
@@ -215,3 +271,6 @@ def test_an_answer_that_hardly_depends_on_the_inputs_is_warned_of():
     run = on_cpu(variant, problem, [{"n": 1 << 21}], rounds=1)
     assert row(run).status == "ok" and "the check of mse is weak" in repr(run)
     assert "weak" not in repr(on_cpu([add]))
+    ramp = {"ramp": lambda a: {"a": np.linspace(0, 2, len(a))}}
+    run = on_cpu(variant, dataclasses.replace(problem, edge_cases=ramp), [{"n": 1 << 21}], rounds=1)
+    assert row(run).status == "failed" and "weak" not in repr(run)

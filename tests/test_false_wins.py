@@ -1,5 +1,7 @@
 """Ways in which a time could mislead: skipped work, the order of rounds, caches and noise."""
 
+import argparse
+import collections
 import functools
 import itertools
 import sys
@@ -51,6 +53,38 @@ def test_so_does_one_that_finds_its_answer_in_memory_from_the_allocator():
 
     run = on_cpu([honest, skips_in_reused_memory], sine, [{"n": 10_000}], modes="batched")
     assert "already right" in row(run).reason
+
+
+def memoised(memo, sightings=1):
+    """It keeps an answer once it has seen the inputs this often."""
+    counts = collections.Counter()
+
+    def variant(x, factor=1):
+        key = x[:8].tobytes()
+        counts[key] += 1
+        answer = memo[key] if key in memo else np.sin(np.arcsin(np.sin(x)))
+        if counts[key] >= sightings:
+            memo[key] = answer
+        return factor * answer
+
+    return variant
+
+
+def test_a_memo_fails_again_when_it_is_run_again_and_when_it_is_shared():
+    memo = {}
+    variants = {"honest": honest, "first": memoised(memo), "second": memoised(memo)}
+    for _ in range(2):
+        reasons = on_cpu(variants, sine, [{"n": 50_001}]).frame["reason"]
+        assert ["remembers" in each for each in reasons] == [False, True, True]
+
+
+def test_a_memo_fails_in_spite_of_a_random_scalar_or_a_late_start():
+    def inputs(rng, n):
+        return {"x": rng.random(n), "factor": rng.random()}
+
+    problem = pk.Problem("scaled", inputs, lambda x, factor: factor * np.sin(x))
+    run = on_cpu({"at_once": memoised({}), "late": memoised({}, 2)}, problem, [{"n": 50_002}])
+    assert all("remembers" in reason for reason in run.frame["reason"])
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])
@@ -106,6 +140,19 @@ def test_a_row_above_the_dram_roof_never_wins():
 def test_nothing_loses_to_such_a_baseline_unless_it_is_above_the_roof_too():
     run = made_up({1: {"magic": 1, "honest": 5, "slower_magic": 2}})
     assert run.frame["verdict"].tolist() == ["baseline", "inconclusive", "regressed"]
+
+
+def test_a_single_launch_may_leave_its_writes_in_l2():
+    run = made_up({1: {"base": 10, "writes": 3.5}})
+    assert row(run).suspect
+    single = [{"variant": "writes", "clock": "graph", "launches": 1, "copies": 1}]
+    records = (
+        each | {"series": single}
+        if each.get("series", [{}])[0].get("variant") == "writes"
+        else each
+        for each in run.records
+    )
+    assert row(pk.Run(records)).verdict == "improved"
 
 
 def test_declared_bytes_and_other_modes_only_get_a_warning():
@@ -183,13 +230,13 @@ def uses_a_global(x):
 
 
 class Layer:
-    __slots__ = ("table",)
+    __slots__ = ("__table",)
 
     def __init__(self):
-        self.table = {"q": [OnCard(3 << 20)]}
+        self.__table = {"q": [OnCard(3 << 20)]}
 
     def forward(self, x):
-        return self.table
+        return self.__table
 
 
 class Shared:
@@ -216,15 +263,23 @@ def test_kept_arrays_are_found_wherever_python_keeps_them(monkeypatch):
         return my_weights.w
 
     uploaded(1)
+    options, chained = argparse.Namespace(w=own), collections.ChainMap({"w": own})
+    error = np.exceptions.AxisError(0)  # It stands for any library's object.
+    error.data = own
+    bare = types.SimpleNamespace(__cuda_array_interface__=own.__cuda_array_interface__)
     variants = {
         "WEIGHTS": lambda x: uses_a_global(x),
         "own": lambda x: own,
         "w": lambda x, w=own: w,
         "self['w']": functools.partial(add, w=own),
-        "self.table['q']": Layer().forward,
+        "self._Layer__table['q']": Layer().forward,
         "Shared.weights": Shared(),
         "uploaded()": lambda x: uploaded(1),
         "my_weights.w": imports,
+        "options.w": lambda x: options,
+        "chained.maps['w']": lambda x: chained,
+        "error.data": lambda x: error,
+        "bare": lambda x: bare,
     }
     for name, fn in variants.items():
         assert [(size, found) for (_, size), (found, _) in kept_arrays(fn).items()] == [

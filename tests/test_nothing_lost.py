@@ -150,6 +150,14 @@ def test_isolation_blames_no_variant_for_an_error_of_the_reference():
     problem = pk.Problem("p", doubling.inputs, lambda x, n: 2 * x if n < 30 else 1 / 0)
     with pytest.raises(pk.UsageError, match="`reference` of problem 'p' raised ZeroDivisionError"):
         on_cpu([double], problem, SHAPES[1:], isolate=True)
+    crashing = pk.Problem(
+        "p",
+        doubling.inputs,
+        lambda x: 2 * x if x.any() else os.abort(),
+        edge_cases={"zero": lambda x: {"x": 0 * x}},
+    )
+    with pytest.raises(pk.Error, match=r"inputs or reference: .*SIGABRT"):
+        on_cpu([double], crashing, isolate=True)
 
 
 FORKING = """

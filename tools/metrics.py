@@ -13,6 +13,8 @@ from perfkit.runs.records import ObservationRecord
 
 ROOT = Path(__file__).parents[1]
 mean = statistics.geometric_mean
+# These problems of `harness_check` test the clocks, or have only a baseline that is right.
+NOT_HONEST_CASES = ["spin", "doubling", "fixed_weights", "nested_roots", "softmax"]
 
 
 def path_of(card, name):
@@ -95,7 +97,7 @@ def harness_check(card):
         for each in run(card, "harness_check").of_kind(ObservationRecord)
     }
     others = {name: us[0] for name, us in seen["other timers"]["us"].items()}
-    honest = rows.query("problem not in ['spin', 'doubling'] and not faulty")
+    honest = rows[~rows["problem"].isin(NOT_HONEST_CASES) & ~rows["faulty"]]
     shortest = rows.query("problem == 'spin'")["median_us"].min()
     honest = honest[~honest["shape"].str.contains("size=1e-12")]
 
@@ -114,6 +116,20 @@ def harness_check(card):
     yield (
         "`improved` or `regressed` against itself",
         count(rows.query("variant == 'itself'")["verdict"].isin(["improved", "regressed"])),
+    )
+    yield (
+        "the same with 8 rounds",
+        count(
+            rows[rows["variant"] == "itself, 8 rounds"]["verdict"].isin(["improved", "regressed"])
+        ),
+    )
+    yield (
+        "a short kernel in a new process; after other streams' launches",
+        each("{:.2f} µs", *seen["fresh and used"]),
+    )
+    yield (
+        "a kernel that keeps its weights, over itself taking them as inputs",
+        each("{:.2f}×", *rows.query("variant == 'kept'")["speedup"]),
     )
     yield (
         "a loss of 5% found",

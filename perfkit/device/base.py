@@ -104,8 +104,8 @@ class Device(ABC):
     @abstractmethod
     def roofs(self) -> list[Roof]: ...
 
-    def owns(self, address: int) -> bool:
-        """Whether the address lies in memory from `allocate`. Only a GPU keeps track of that."""
+    def is_users_memory(self, address: int) -> bool:
+        """Whether a GPU can read this address, which lies in no memory from `allocate`."""
         return False
 
     def using(self, library: Library) -> AbstractContextManager[object]:

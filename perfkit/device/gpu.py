@@ -80,8 +80,9 @@ class Gpu(Device):
         self._allocations.add(memory)
         return memory
 
-    def owns(self, address: int) -> bool:
-        return any(0 <= address - each.address < each.nbytes for each in self._allocations)
+    def is_users_memory(self, address: int) -> bool:
+        ours = any(0 <= address - each.address < each.nbytes for each in self._allocations)
+        return not ours and driver.card_of(address) in (None, driver.ordinal())
 
     def upload(self, data: np.ndarray) -> Memory:
         memory = self.allocate(data.nbytes)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from perfkit import arrays
 from perfkit.errors import UsageError, require, unknown
-from perfkit.frontends.positional import Positional, arguments_of, named_inputs, signature_of
+from perfkit.frontends.positional import CALL, Positional, arguments_of, named_inputs, signature_of
 from perfkit.harness.compare import compare
 from perfkit.report.run import Run
 from perfkit.spec import Adapter, Default, Problem, Tolerance, Variant, Variants, calls
@@ -112,16 +112,19 @@ def declare(
 def _edge_cases(given: Any, reference: object) -> Any:
     """`Problem` refuses whatever is not a dict of functions."""
 
-    def by_name(fn: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
+    def by_name(name: str, fn: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
         def replaced(**inputs: Any) -> dict[str, Any]:
             args, kwargs = arguments_of(inputs)
-            return named_inputs(fn(*args, **kwargs), reference)
+            made = named_inputs(fn(*args, **kwargs), reference)
+            advice = "must return all of the arguments, in the form that `inputs` gives them"
+            require(made[CALL] == inputs[CALL], f"The edge case {name!r} {advice}.")
+            return made
 
         return replaced
 
     if not isinstance(given, Mapping):
         return given
-    return {name: by_name(fn) if callable(fn) else fn for name, fn in given.items()}
+    return {name: by_name(name, fn) if callable(fn) else fn for name, fn in given.items()}
 
 
 def _named(variants: Variants) -> dict[str, Variant]:

@@ -9,6 +9,8 @@ from perfkit.runs.records import CaseKey, GateMetrics, GateRecord, Record, SkipR
 Emit = Callable[[Record], None]
 # It gets the name of the variant that is about to run, and then None once that has finished.
 Announce = Callable[[str | None], None]
+# This stands for a variant's name while the problem's own functions run.
+THE_PROBLEM = ""
 
 
 class CaseLog:
@@ -19,17 +21,17 @@ class CaseLog:
     ) -> None:
         self.emit = emit
         self.key = CaseKey(problem=problem, shape=shape)
-        self._announce = announce
+        self.announce = announce
 
     @contextlib.contextmanager
     def running(self, variant: str) -> Iterator[None]:
         """Surrounds each step that runs a variant's code, so that a crash can be blamed on it."""
-        self._announce(variant)
+        self.announce(variant)
         try:
             with forks.contained():
                 yield
         finally:
-            self._announce(None)
+            self.announce(None)
 
     def passed(self, variant: str, metrics: GateMetrics) -> None:
         self.emit({"record": "gate", **self.key, "variant": variant, "status": "ok", **metrics})

@@ -1,6 +1,7 @@
 """Measures one case: gates each variant, checks the edge cases, and times those that passed."""
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Collection, Iterator, Sequence
 
@@ -9,9 +10,9 @@ from perfkit.errors import UnsupportedError, UsageError, describe, is_out_of_mem
 from perfkit.files import PACKAGE
 from perfkit.fingerprint.origins import is_library
 from perfkit.harness import compiling
-from perfkit.harness.case_log import CaseLog
+from perfkit.harness.case_log import THE_PROBLEM, CaseLog
 from perfkit.harness.check.case import Case
-from perfkit.harness.check.gate import CheckedVariant, Gate, check_once
+from perfkit.harness.check.gate import CheckedVariant, Gate, check_edge_case
 from perfkit.harness.check.judge import Fault, has_similar_answers
 from perfkit.harness.check.staging import Buffers, DeviceInputs
 from perfkit.harness.devices import why_skipped
@@ -50,7 +51,12 @@ def _gate_all(
     _ = case.outputs, other.outputs  # This runs the reference, whose errors are no variant's.
     record = _case_record(device, case, variants, log)
     record["same_draws"] = same_draws
-    if case.arrays and not same_draws and has_similar_answers(case, other):
+    if (
+        case.arrays
+        and not same_draws
+        and not case.problem.edge_cases
+        and has_similar_answers(case, other)
+    ):
         record["similar_answers"] = True
     log.emit(record)
 
@@ -62,7 +68,7 @@ def _gate_all(
             log.skipped(variant.name, reason)
             continue
         with _blaming(variant, device, log):
-            checked = gate.admit(variant)
+            checked = gate.admit(variant, functools.partial(log.announce, variant.name))
             log.passed(variant.name, checked.metrics)
             passed.append(checked)
     return passed, min([int(record["bytes"]), *map(int, record["probe_bytes"].values())])
@@ -97,18 +103,23 @@ def _case_record(
 
 def _check_edge_case(name: str, passed: list[CheckedVariant], log: CaseLog) -> list[CheckedVariant]:
     """Returns the variants that are right on these further inputs too, or that declare a limit."""
-    variants = (each.binding.variant for each in passed)
-    chosen = [each for each in variants if each.role != "probe" and name not in each.limits]
+    chosen = [
+        each
+        for each in passed
+        if not each.binding.is_probe and name not in each.binding.variant.limits
+    ]
     if not chosen:
         return passed
-    inputs = passed[0].binding.inputs.edge_case(name)
+    with log.running(THE_PROBLEM):
+        inputs = passed[0].binding.inputs.edge_case(name)
     buffers = Buffers(inputs.device, copies=1)
-    unproven = {variant.name for variant in chosen}
-    for variant in chosen:
-        limit = f"If that is beyond its range, say so with pk.Variant(limits={{{name!r}: 'why'}})"
-        with _blaming(variant, inputs.device, log, f"on the edge case {name!r}: ", limit):
-            check_once(inputs, variant, buffers)
-            unproven.remove(variant.name)
+    where = f"on the edge case {name!r}: "
+    limit = f"If that is beyond its range, say so with pk.Variant(limits={{{name!r}: 'why'}})"
+    unproven = {each.name for each in chosen}
+    for checked in chosen:
+        with _blaming(checked.binding.variant, inputs.device, log, where, limit):
+            check_edge_case(inputs, checked, buffers)
+            unproven.remove(checked.name)
     return [each for each in passed if each.name not in unproven]
 
 

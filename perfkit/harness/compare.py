@@ -49,8 +49,8 @@ def compare(
     warmup: seconds of untimed launches for each variant and mode.
     rounds: samples of each variant and mode.
     devices: the card of each of the problem's ranks. By default, they share the current one.
-    isolate: runs the variants in child processes. One fails if it crashes, or if its gate or one
-        of its samples takes over `timeout` seconds.
+    isolate: runs the variants in child processes. One fails if it crashes, or if a step of its gate
+        or one of its samples takes over `timeout` seconds.
     save: a run file, which is replaced only when the run is complete.
     """
     options = Options.checked(

@@ -25,7 +25,7 @@ import cloudpickle
 from perfkit import files
 from perfkit.errors import DeviceError, Error, UsageError, describe, is_out_of_memory
 from perfkit.harness import compiling, forks
-from perfkit.harness.case_log import CaseLog
+from perfkit.harness.case_log import THE_PROBLEM, CaseLog
 from perfkit.harness.case_runner import measure_case
 from perfkit.harness.check.case import Case
 from perfkit.harness.devices import find_device, working_on
@@ -39,6 +39,7 @@ CHILD = (
 # The child has this long for each step of its own, such as its imports or the reference.
 OWN_STEP_S = 600
 POLL_S = 0.1
+SHARED = ". It had survived a trial alone, and was the last to run in a process shared with others"
 
 
 class Failure(NamedTuple):
@@ -88,7 +89,8 @@ def measure_isolated(
         if failure := Failure(outcome.reason) if isinstance(outcome, Death) else _failure(outcome):
             failures[name] = failure
     while isinstance(outcome := _run_child(Job(sweep, shape, failures), timeout), Death):
-        failures[outcome.variant] = Failure(outcome.reason)
+        shared = len(runnable) - len(failures) > 1
+        failures[outcome.variant] = Failure(outcome.reason + SHARED if shared else outcome.reason)
     for record in outcome:
         if record["record"] == "conditions" and (others := record.get("others")):
             record["others"] = others - 1  # The child has counted this process, which was idle.
@@ -126,15 +128,16 @@ def _run_child(job: Job, timeout: float) -> list[Record] | Death:
         answer = None
         if (folder / "answer").exists():
             answer = pickle.loads((folder / "answer").read_bytes())
-        started = [line for line in (folder / "steps").read_text().splitlines() if line]
+        started = [json.loads(line) for line in (folder / "steps").read_text().split("\n") if line]
         last = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2][:300]
     if isinstance(answer, list):
         return answer
     if answer and not (started and isinstance(answer, DeviceError)):
         raise answer
-    if not started:
-        raise Error(f"The child process for isolate=True did not start: {last or code}")
-    return Death(json.loads(started[-1]), str(answer or _ending(code, last, timeout)))
+    if not started or started[-1] == THE_PROBLEM:
+        ending = _ending(code, last, OWN_STEP_S)
+        raise Error(f"A child of isolate=True ended in its imports, inputs or reference: {ending}.")
+    return Death(started[-1], str(answer or _ending(code, last, timeout)))
 
 
 def _wait(process: subprocess.Popen[bytes], steps: Path, timeout: float) -> int | None:
@@ -148,14 +151,14 @@ def _wait(process: subprocess.Popen[bytes], steps: Path, timeout: float) -> int 
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return process.wait(POLL_S)
             if news := lines.read():
-                is_variant = bool(news.splitlines()[-1])
+                is_variant = bool(json.loads(news.splitlines()[-1] or "null"))
                 deadline = time.monotonic() + (timeout if is_variant else OWN_STEP_S)
     return None
 
 
 def _ending(code: int | None, last_line: str, timeout: float) -> str:
     if code is None or code == -signal.SIGALRM:
-        return f"it passed the time limit of {timeout:g} s, and was stopped"
+        return f"it passed the time limit of {timeout:g} s (timeout=), and was stopped"
     ending = f"exited with code {code}" if code >= 0 else f"crashed ({signal.Signals(-code).name})"
     return f"its process {ending}" + (f": {last_line}" if last_line else "")
 
@@ -187,7 +190,7 @@ def _measure(job: Job, steps: Path) -> list[Record]:
         def announce(variant: str | None) -> None:
             # The alarm ends this process even if its parent has been killed.
             signal.alarm(math.ceil(options.timeout if variant else OWN_STEP_S) + 5)
-            lines.write(f"{json.dumps(variant) if variant else ''}\n".encode())
+            lines.write(f"{'' if variant is None else json.dumps(variant)}\n".encode())
 
         case = Case(problem, job.shape, options.seed, kind=options.device)
         log = CaseLog(lambda each: records.append(plain(each)), problem.name, case.text, announce)

@@ -1,12 +1,13 @@
 """A sweep: one problem's variants over its shapes. It compiles, and then measures case by case."""
 
+import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
 from perfkit.device.base import Device
-from perfkit.errors import DeviceError, is_out_of_memory, require
+from perfkit.errors import DeviceError, is_out_of_memory, require, unknown
 from perfkit.harness import compiling, forks, identity, isolation, progress
 from perfkit.harness.case_log import CaseLog
 from perfkit.harness.case_runner import measure_case
@@ -55,6 +56,10 @@ class Sweep:
         for each in checked:
             is_module = hasattr(each.fn, "named_parameters")
             require(not is_module, f"{each.name!r} is a PyTorch module. Pass it to pk.bench.")
+            # A variant may serve several problems, so only a near miss counts as a misspelling.
+            for name in each.limits.keys() - problem.edge_cases.keys():
+                if difflib.get_close_matches(name, problem.edge_cases.keys() - each.limits.keys()):
+                    raise unknown(f"edge case in {each.part('limits')},", name, problem.edge_cases)
         if problem.arrays == "torch":
             checked = [
                 replace(each, arrays="torch") if isinstance(each.arrays, Default) else each
@@ -98,8 +103,8 @@ class Sweep:
             prepared=variant.prepare is not None,
             fingerprint=found.digest,
         )
-        if variant.limits:
-            record["limits"] = dict(variant.limits)
+        if limits := {k: v for k, v in variant.limits.items() if k in self.problem.edge_cases}:
+            record["limits"] = limits
         if variant.unit:
             record["unit"] = variant.unit
         if found.opaque:

@@ -23,7 +23,9 @@ from perfkit.runs.records import VariantRecord
 from perfkit.spec import Problem, Variant, with_defaults
 
 State = Literal["current", "stale", "unknown"]
-EARLIER_RELEASE = "an earlier release of perfkit recorded it, with fingerprints of another kind"
+EARLIER_RELEASE = (
+    "an earlier release of perfkit recorded it, by an older method and with other fingerprints"
+)
 
 
 class Finding(NamedTuple):

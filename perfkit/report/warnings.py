@@ -20,8 +20,8 @@ def doubts(run: RunData) -> Iterator[str]:
         yield f"{others} other process{'es were' if others > 1 else ' was'} using the card."
     if len(noisy := run.frame[run.frame["noisy"]]):
         yield (
-            f"the times of {listed(cases(noisy))} are too noisy to be read. Measure again on a "
-            "quieter machine, or with more rounds."
+            f"the {' and '.join(noisy['mode'].unique())} times of {listed(cases(noisy))} are too "
+            "noisy to be read. Measure again on a quieter machine, or with more rounds."
         )
 
 
@@ -68,8 +68,8 @@ def _kept(run: RunData) -> Iterator[str]:
         ]
         yield (
             f"arrays that a variant keeps on the card cannot rotate, and would stay in L2: "
-            f"{listed(arrays)}. So `cold` timed single launches, each after a flush. Their "
-            "speedups are fair, but their times include a few µs of overhead. For finer times, "
+            f"{listed(arrays)}. So `cold` timed single launches, each after a flush. Those "
+            "times include a few µs of overhead, which brings speedups closer to 1. To avoid it, "
             "pass the arrays as inputs, return them from `prepare`, or give pk.bench the module."
         )
 

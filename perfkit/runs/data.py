@@ -41,7 +41,8 @@ class RunData:
     def __init__(self, records: Iterable[Record], whole: "RunData | None" = None) -> None:
         self.records = list(records)
         self.start = cast(RunStart, self.records[0])
-        self.entries = entries_of(self.records)
+        self._cache_bytes = self.card_record["cache_bytes"] if self.card_record else 0
+        self.entries = entries_of(self.records, self._cache_bytes)
         self.whole: RunData = whole or self
         self.roofs = frames.roofs_frame(self.of_kind(RoofRecord))
 
@@ -73,8 +74,7 @@ class RunData:
     @functools.cached_property
     def frame(self) -> pd.DataFrame:
         """A row for each problem, shape, variant and mode."""
-        cache_bytes = self.card_record["cache_bytes"] if self.card_record else 0
-        return frames.rows_frame(self.entries, self.roofs["value"].to_dict(), cache_bytes)
+        return frames.rows_frame(self.entries, self.roofs["value"].to_dict(), self._cache_bytes)
 
     @functools.cached_property
     def samples(self) -> pd.DataFrame:

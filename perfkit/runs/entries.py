@@ -57,9 +57,13 @@ class Entry:
     """All that one sweep recorded at one shape. Its variants were timed in the same rounds.
 
     dram_roof: the run's higher DRAM rate, in bytes a microsecond.
+    cache_bytes: the size of the card's L2.
     """
 
-    def __init__(self, sweep: SweepRecord, shape: Shape, dram_roof: float) -> None:
+    def __init__(
+        self, sweep: SweepRecord, shape: Shape, dram_roof: float, cache_bytes: int
+    ) -> None:
+        self._cache_bytes = cache_bytes
         self._dram_roof = dram_roof
         self.sweep = sweep
         self.shape = shape
@@ -138,7 +142,9 @@ class Entry:
         timed = self.timed(variant, mode)
         if not timed or mode != "cold" or self.case.get("declared_bytes"):
             return False
-        rate = (self.case.get("bytes") or 0) / timed.median_us
+        # A sample may end with L2 full of writes that DRAM has not yet taken.
+        unwritten = self._cache_bytes / max(timed.launches, 1)
+        rate = ((self.case.get("bytes") or 0) - unwritten) / timed.median_us
         return self.variants[variant]["role"] != "probe" and rate > ROOF_MARGIN * self._dram_roof
 
     def paired(self, variant: str, other: str, mode: Mode) -> tuple[Samples, Samples] | None:
@@ -192,7 +198,7 @@ def _only(timing: TimingRecord, variants: Collection[str]) -> TimingRecord:
     return {**timing, "series": series, "samples": samples}
 
 
-def entries_of(records: Sequence[Record]) -> list[Entry]:
+def entries_of(records: Sequence[Record], cache_bytes: int) -> list[Entry]:
     rates = {
         each["name"]: each["work"] / statistics.median(each["us"])
         for each in records
@@ -203,7 +209,7 @@ def entries_of(records: Sequence[Record]) -> list[Entry]:
     latest: dict[tuple[str, str], Entry] = {}
     for record in records:
         if record["record"] == "sweep":
-            fresh = [Entry(record, shape, dram_roof) for shape in record["shapes"]]
+            fresh = [Entry(record, shape, dram_roof, cache_bytes) for shape in record["shapes"]]
             entries += fresh
             latest |= {(entry.problem, entry.text): entry for entry in fresh}
         elif entry := latest.get((str(record.get("problem")), str(record.get("shape")))):

@@ -5,7 +5,7 @@ to be judged, read from that result or from the buffers that it was given.
 """
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from perfkit.arrays import Array
@@ -56,18 +56,21 @@ class Gate:
         self.device = timed.device
         self._timed = timed
         self._other = other
-        self._third: DeviceInputs | None = None
+        self._new_draws = repeats.NewDraws(timed)
         # The gate needs one copy of each array. Only `cold` timing rotates over several.
         self._buffers = Buffers(self.device, copies=1)
         # This is the name of the first right variant, with its outputs.
         self._first: tuple[str, Outputs] | None = None
 
-    def admit(self, variant: Variant) -> CheckedVariant:
-        """Raises a Fault, or the variant's own exception, unless the variant is right."""
+    def admit(self, variant: Variant, on_step: Callable[[], object]) -> CheckedVariant:
+        """Raises a Fault, or the variant's own exception, unless the variant is right.
+
+        `on_step` is called every few launches, to show that the variant has not hung.
+        """
         threads = set(threading.enumerate())
         try:
             with self.device.using(variant.library):
-                return self._admit(variant)
+                return self._admit(variant, on_step)
         except Fault as fault:
             started = [t for t in threading.enumerate() if t not in threads and not t.daemon]
             if not started or self.device.card.kind != "cpu":
@@ -77,7 +80,7 @@ class Gate:
             reason = f"{fault}. It returned while a thread that it had started was still running"
             raise Fault(reason, fault.metrics) from None
 
-    def _admit(self, variant: Variant) -> CheckedVariant:
+    def _admit(self, variant: Variant, on_step: Callable[[], object]) -> CheckedVariant:
         buffers = self._buffers
         other = Verifier(Binding(self._other, variant))
         timed = Verifier(Binding(self._timed, variant))
@@ -90,15 +93,16 @@ class Gate:
         if variant.library == "torch" and self._other.case.inplace:
             stopwatch.launch(other.binding)
         stopwatch.launch(other.binding)
-        other_result = other.results(stopwatch.take_result())
+        other_result = other.results(stopwatch.results.pop())
         other_outputs = other.read(buffers, 0, other_result)
         other_metrics = other.judge(other_outputs)
         other.accept(buffers, other_result, other_outputs)
-        repeated = stopwatch.warm_up(other.binding)
+        stopwatch.warm_up(other.binding)
+        on_step()
 
         # 2. So must the second, at the same addresses.
         new = stopwatch.launch(timed.binding)
-        result = timed.results(stopwatch.take_result())
+        result = timed.results(stopwatch.results.pop())
         outputs = timed.read(buffers, 0, result)
         metrics = _judge_new_draw(timed, outputs, other_outputs, other_metrics)
         if not timed.binding.is_probe:
@@ -115,15 +119,21 @@ class Gate:
         self.device.synchronize()
         del result, other_result  # They may take gigabytes.
 
-        # 4. It must neither rely on an earlier answer, nor save work by one. Draws with different
-        # scalar arguments may honestly differ in their work, so their times are not compared.
+        # 4. It must neither rely on an earlier answer, nor save work by one.
+        on_step()
         self._launch_over_old_answer(other)
-        repeats.rule_out_skipping(stopwatch, timed, buffers)
-        same_scalars = repr(timed.binding.scalars) == repr(other.binding.scalars)
-        if same_scalars and repeats.seems_to_remember(new, repeated):
-            repeats.rule_out_lookup(stopwatch, timed.binding, self._new_draw)
+        try:
+            repeated = repeats.rule_out_skipping(stopwatch, timed, buffers)
+        finally:
+            _poison(timed, buffers, stopwatch.results)
+        is_doubtful = self._new_draws.are_needed or repeats.seems_to_remember(new, repeated)
+        can_draw = self._other is not self._timed
+        if is_doubtful and can_draw and repeats.have_same_settings(timed.binding, other.binding):
+            on_step()
+            self._new_draws.rule_out_lookup(stopwatch, timed.binding)
 
         # 5. The best clock is one by which it is still right.
+        on_step()
         host_us = max(new.host_us, repeated.host_us)
         checked = CheckedVariant(timed, metrics, host_us)
         if self.device.clocks:
@@ -136,15 +146,6 @@ class Gate:
             self._first = variant.name, outputs
         return checked
 
-    def _new_draw(self, number: int) -> DeviceInputs:
-        """Draws that no variant has seen at the gate. The first is kept, as most need no other."""
-        if number == 0 and self._third:
-            return self._third
-        case = self._other.case.another_draw(1 + number)
-        drawn = DeviceInputs(self.device, case)
-        self._third = self._third or drawn
-        return drawn
-
     def _launch_over_old_answer(self, verifier: Verifier) -> None:
         """A sample's later launches find an answer in the outputs, and must not rely on it."""
         self.device.copy(verifier.binding.loads(self._buffers, 1, "input", "inplace", "state"))
@@ -155,8 +156,7 @@ class Gate:
         except Fault as fault:
             cause = "on a later call, with the last answer still in its outputs"
             raise Fault(f"{cause}: {fault}", fault.metrics) from None
-        self.device.copy(verifier.poison_fills(self._buffers, [launch.result]))
-        self.device.synchronize()
+        _poison(verifier, self._buffers, [launch.result])
 
     def _compare_bits(self, verifier: Verifier, outputs: Outputs, metrics: GateMetrics) -> None:
         """Counts the elements that differ from the first right variant's."""
@@ -189,12 +189,23 @@ def _judge_new_draw(
     return metrics
 
 
-def check_once(inputs: DeviceInputs, variant: Variant, buffers: Buffers) -> None:
-    """Launches a variant on an edge case. It raises a Fault unless the outputs are right."""
+def check_edge_case(inputs: DeviceInputs, checked: CheckedVariant, buffers: Buffers) -> None:
+    """Launches a variant once. It raises a Fault unless the outputs are right."""
     device = inputs.device
+    variant = checked.binding.variant
     with device.using(variant.library):
         verifier = Verifier(Binding(inputs, variant))
+        verifier.kept = checked.verifier.kept
         device.copy(verifier.binding.loads(buffers, 1, "scratch", *LOADED))
         launch = SingleLaunch(verifier.binding, buffers)
         device.time_host(launch)
-        verifier.judge(verifier.read(buffers, 0, launch.result))
+        outputs = verifier.read(buffers, 0, launch.result)
+        _poison(verifier, buffers, [launch.result])
+        verifier.judge(outputs)
+
+
+def _poison(verifier: Verifier, buffers: Buffers, results: list[object]) -> None:
+    """Overwrites results and drops them, so that no later launch finds an answer there."""
+    verifier.binding.device.copy(verifier.poison_fills(buffers, results))
+    verifier.binding.device.synchronize()
+    results.clear()

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from perfkit import arrays, dtypes
+from perfkit.arrays import Array
 from perfkit.errors import UsageError, describe, require, unknown
+from perfkit.harness.check.layout import INPUT_GUARD, Layout
 from perfkit.spec import RESERVED, DeviceKind, Problem, Scratch, Shape, calls, shape_text
 
 # Each of the generator's common methods takes its size at this position.
@@ -99,8 +101,21 @@ def edge_inputs(
         if arrays.is_array(old := inputs[key]):
             fits = arrays.is_array(value) and value.shape == old.shape
             require(fits, f"In {what}, {key!r} must be an array of the shape {tuple(old.shape)}.")
-            made[key] = arrays.cast(value, arrays.dtype_of(old))
+            made[key] = _like(old, value)
     return made
+
+
+def _like(model: Array, values: Array) -> Array:
+    """`values` with the type, the strides and the other settings of `model`."""
+    if not arrays.is_tensor(model):
+        layout = Layout.of(model)
+        array = layout.array(layout.image(values.astype(model.dtype), INPUT_GUARD))
+        array.flags.writeable = False
+        return array
+    tensor = values.detach().to(model)
+    if 0 not in model.stride():  # An expanded axis has no room for different values.
+        tensor = model.new_empty_strided(model.shape, model.stride()).copy_(tensor)
+    return tensor.requires_grad_(model.requires_grad)
 
 
 def _checked_draw(

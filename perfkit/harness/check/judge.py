@@ -101,14 +101,15 @@ def has_similar_answers(case: Case, other: Case) -> bool:
 
     def is_similar(name: str, answer: Array) -> bool:
         others = other.expected.get(name)
-        if others is None or others.shape != answer.shape:
+        if others is None or others.shape != answer.shape or not is_float(case.outputs[name].dtype):
             return False
         bound, _ = next(case.reference.bounds(name, case.outputs[name].dtype, tolerance))
 
         def widened(part: slice, size: Array) -> Array:
             return SIMILAR * bound(part, size)
 
-        return not _compare(others, answer, widened, None, stops_early=True).wrong
+        differ = _compare(others, answer, widened, None, stops_early=True).wrong
+        return not differ and case.reference.scale(name).peak > 0
 
     return not case.problem.check and all(is_similar(*each) for each in case.expected.items())
 

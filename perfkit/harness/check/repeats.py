@@ -3,11 +3,14 @@
 Timing launches it again and again on the same inputs, and mostly over its own earlier answer.
 """
 
-import functools
+import secrets
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
+from perfkit import arrays
+from perfkit.arrays import Array
 from perfkit.device.base import Job
 from perfkit.harness import forks
 from perfkit.harness.check.binding import Binding, SingleLaunch
@@ -29,6 +32,10 @@ GPU_MARGIN_US = 1
 HOST_FACTOR = 2
 HOST_MARGIN_US = 2
 HOST_NEW_INPUTS_MARGIN_US = 30
+FLOAT_SCALARS = (float, np.floating)
+SAMPLED_PER_AXIS = 16
+# This holds a digest of each draw whose answer a variant of this process has remembered.
+_remembered: set[int] = set()
 
 
 class LaunchTime(NamedTuple):
@@ -39,39 +46,32 @@ class LaunchTime(NamedTuple):
 
 
 class Stopwatch:
-    """Times single launches of one variant. `result` is what the last one returned."""
+    """Times single launches of one variant. `results` holds what the last one returned."""
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
         self._device = buffers.device
         # The GPU's clock is used only while this is set.
         self._timeout_s: float | None = None
-        self.result: object = None
+        self.results: list[object] = []
 
-    def warm_up(self, binding: Binding) -> LaunchTime:
+    def warm_up(self, binding: Binding) -> None:
         """Launches twice, and so learns whether the GPU's clock can time this variant."""
         host_us = self.launch(binding).host_us
         if self._device.clocks:
             self._timeout_s = queueing_timeout_s(min(host_us, 10 * SLOW_US), 1)
-        warm = self.launch(binding)
-        if self._timeout_s and warm.gpu_us is None:  # It waits on the host.
+        if self.launch(binding).gpu_us is None:  # It may wait on the host.
             self._timeout_s = None
-            return self.launch(binding)
-        return warm
 
     def launch(self, binding: Binding, loads: list[Job] | None = None) -> LaunchTime:
         """Makes the copies `loads`, which by default give fresh buffers, and then launches."""
         self._device.copy(binding.loads(self._buffers, 1, *LOADED) if loads is None else loads)
-        self.result = None
+        self.results.clear()
         launch = SingleLaunch(binding, self._buffers)
         with forks.contained():
             taken = self._time(launch)
-        self.result = launch.result
+        self.results.append(launch.result)
         return taken
-
-    def take_result(self) -> object:
-        result, self.result = self.result, None
-        return result
 
     def _time(self, launch: SingleLaunch) -> LaunchTime:
         clocks = self._device.clocks
@@ -102,56 +102,86 @@ def _far_slower(slow: LaunchTime, fast: LaunchTime, host_margin_us: float) -> st
     return None
 
 
-def rule_out_skipping(stopwatch: Stopwatch, verifier: Verifier, buffers: Buffers) -> None:
-    """Raises a Fault if the variant is far faster where its outputs are already right."""
+def rule_out_skipping(stopwatch: Stopwatch, verifier: Verifier, buffers: Buffers) -> LaunchTime:
+    """Raises a Fault if the variant is far faster where its outputs are already right.
+
+    Otherwise it returns the time of a launch on inputs that the variant has just seen.
+    """
     binding = verifier.binding
-    if not (binding.of_kind("output") or binding.returned):
-        return
     inputs = binding.loads(buffers, 1, "input", "inplace", "state")
     sentinels = binding.loads(buffers, 1, "output")
-
-    def poison() -> list[Job]:
-        """An allocator hands a result's memory to the next launch, so that is filled too."""
-        return (
-            [] if stopwatch.result is None else verifier.poison_fills(buffers, [stopwatch.result])
-        )
-
-    try:
-        passes = 0
-        for _ in range(PAIRS):
-            fresh = stopwatch.launch(binding, inputs + sentinels + poison())
-            answers = verifier.answer_fills(buffers, stopwatch.result)
-            repeated = stopwatch.launch(binding, inputs + answers)
-            if found := _far_slower(fresh, repeated, HOST_MARGIN_US):
-                times = found
-                continue
-            passes += 1
-            if passes > 1 or fresh.host_us > SLOW_US:
-                return
-        raise Fault(f"it skips work where its outputs are already right: {times}")
-    finally:
-        binding.device.copy(poison())
-        binding.device.synchronize()
-        stopwatch.result = None
+    passes = 0
+    for _ in range(PAIRS):
+        # An allocator hands the last result's memory to the next launch, so that is filled too.
+        poison = verifier.poison_fills(buffers, stopwatch.results)
+        fresh = stopwatch.launch(binding, inputs + sentinels + poison)
+        answers = verifier.answer_fills(buffers, stopwatch.results[0])
+        repeated = stopwatch.launch(binding, inputs + answers)
+        if found := _far_slower(fresh, repeated, HOST_MARGIN_US):
+            times = found
+            continue
+        passes += 1
+        if passes > 1 or repeated.host_us > SLOW_US:
+            return repeated
+    raise Fault(f"it skips work where its outputs are already right: {times}")
 
 
 def seems_to_remember(new: LaunchTime, repeated: LaunchTime) -> bool:
     return bool(_far_slower(new, repeated, HOST_NEW_INPUTS_MARGIN_US))
 
 
-def rule_out_lookup(
-    stopwatch: Stopwatch, seen: Binding, new_draw: Callable[[int], DeviceInputs]
-) -> None:
-    """Raises a Fault if the variant is far faster on inputs that it has seen before."""
-    for number in range(NEW_DRAWS):
-        launch = functools.partial(stopwatch.launch, Binding(new_draw(number), seen.variant))
-        for _ in range(2):  # Drawing has left the host's caches cold.
-            stopwatch.launch(seen)
-        times = _far_slower(launch(), launch(), HOST_NEW_INPUTS_MARGIN_US)
-        stopwatch.result = None
-        if not times:
-            return
-    raise Fault(
-        f"it remembers its answers: it is far faster on the same inputs again than on new ones, "
-        f"{times}. Move work that may be kept into `prepare`"
+class NewDraws:
+    """Draws of a case that no variant has seen, in this process or another."""
+
+    def __init__(self, timed: DeviceInputs) -> None:
+        self._timed = timed
+        self._first: DeviceInputs | None = None
+
+    @property
+    def are_needed(self) -> bool:
+        """Whether the gate's own draws are known to have been remembered, and so show nothing."""
+        return bool(_remembered) and self._digest() in _remembered
+
+    def _digest(self) -> int:
+        return hash(tuple(map(_some_bytes, self._timed.case.arrays.values())))
+
+    def rule_out_lookup(self, stopwatch: Stopwatch, seen: Binding) -> None:
+        """Raises a Fault if the variant is far faster on inputs that it has seen before."""
+        # The first draw acquits an honest variant, so all of those share it.
+        self._first = self._first or self._draw()
+        for number in range(NEW_DRAWS):
+            binding = Binding(self._draw() if number else self._first, seen.variant)
+            for _ in range(2):  # Drawing has left the host's caches cold.
+                stopwatch.launch(seen)
+            new, _, repeated = [stopwatch.launch(binding) for _ in range(3)]
+            stopwatch.results.clear()
+            if not (times := _far_slower(new, repeated, HOST_NEW_INPUTS_MARGIN_US)):
+                return
+        # It may be run again, or a later variant may share its memory of answers.
+        self._first = None
+        _remembered.add(self._digest())
+        raise Fault(
+            "it remembers its answers: it is far faster on the same inputs again than on new ones, "
+            f"{times}. Move work that may be kept into `prepare`"
+        )
+
+    def _draw(self) -> DeviceInputs:
+        """Float scalars stay as they were, because a new one may make a variant compile again."""
+        case = self._timed.case
+        drawn = case.another_draw(secrets.randbits(60))
+        drawn.inputs |= {k: v for k, v in case.inputs.items() if isinstance(v, FLOAT_SCALARS)}
+        return DeviceInputs(self._timed.device, drawn)
+
+
+def have_same_settings(binding: Binding, other: Binding) -> bool:
+    """Whether two draws agree in their scalars, floats aside. If not, first calls may be slow."""
+    ours, theirs = (
+        {k: v for k, v in each.scalars.items() if not isinstance(v, FLOAT_SCALARS)}
+        for each in (binding, other)
     )
+    return repr(ours) == repr(theirs)
+
+
+def _some_bytes(array: Array) -> bytes:
+    corner = array[tuple(slice(SAMPLED_PER_AXIS) for _ in array.shape)]
+    return arrays.to_numpy(corner).tobytes()

@@ -6,10 +6,11 @@ The harness has no copies of those to rotate over, so a series of launches would
 import contextlib
 import functools
 import gc
+import inspect
 import sys
 from collections import deque
 from collections.abc import Iterator
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any
 
 from perfkit.arrays import is_tensor
@@ -19,6 +20,8 @@ from perfkit.fingerprint import origins, syntax, wrappers
 
 MAX_VALUES = 200_000
 CONTAINERS = (list, tuple, set, frozenset, deque)
+# The objects of these standard modules hold whatever a user puts into them.
+HOLDERS = ("argparse", "collections", "types", "weakref", "_thread")
 PLAIN = (str, bytes, int, float, complex, type(None))
 # Each value comes with its name for messages.
 Named = tuple[str, Any]
@@ -45,8 +48,11 @@ def kept_arrays(fn: object) -> dict[tuple[int, int], Named]:
 
 def device_extent(value: Any) -> tuple[int, int] | None:
     """Where a value lies on a GPU, or None if it is no device array."""
-    has_interface = hasattr(type(value), "__cuda_array_interface__")
-    if not (has_interface or is_tensor(value) or isinstance(value, View)):
+    name = "__cuda_array_interface__"
+    has_interface = inspect.getattr_static(value, name, None) is not None
+    if isinstance(value, type) or not (
+        has_interface or is_tensor(value) or isinstance(value, View)
+    ):
         return None
     try:
         view = view_of(value)
@@ -56,12 +62,11 @@ def device_extent(value: Any) -> tuple[int, int] | None:
 
 
 def _parts(name: str, value: Any) -> Iterator[Named]:
-    """A library's objects are entered only where they hold the user's, as a module does."""
     if isinstance(value, dict):
         yield from ((f"{name}[{key!r:.40}]", each) for key, each in value.items())
     elif isinstance(value, CONTAINERS):
         yield from ((name, each) for each in value)
-    elif isinstance(value, FunctionType):
+    if isinstance(value, FunctionType):
         yield from _variables(value)
     elif isinstance(value, type):
         own = (cls for cls in value.__mro__ if _is_own(sys.modules.get(cls.__module__)))
@@ -71,21 +76,32 @@ def _parts(name: str, value: Any) -> Iterator[Named]:
     elif isinstance(value, type(functools.cache(len))):
         yield from ((f"{value.__name__}()", each) for each in gc.get_referents(value))
     elif _holds_users_values(value):
-        slots = (slot for cls in type(value).__mro__ for slot in vars(cls).get("__slots__", ()))
-        attributes = {slot: getattr(value, slot, None) for slot in slots}
-        for key, each in (attributes | getattr(value, "__dict__", {})).items():
-            if key in ("_parameters", "_buffers", "_modules") and isinstance(each, dict):
-                yield from ((f"{name}.{member}", held) for member, held in each.items())
-            else:
-                yield f"{name}.{key}", each
+        yield from _attributes(name, value)
         yield name, type(value)
-    elif type(value).__module__.partition(".")[0] != "pandas":
-        yield from ((name, each) for each in wrappers.contents(value) or ())
+    elif not isinstance(value, ModuleType) and _package_of(value) != "pandas":
+        if (contents := wrappers.contents(value)) is not None:
+            yield from ((name, each) for each in contents)
+        else:  # A library's object may lead anywhere, so only its own arrays count.
+            yield from (each for each in _attributes(name, value) if device_extent(each[1]))
+
+
+def _attributes(name: str, value: object) -> Iterator[Named]:
+    members = (member for cls in type(value).__mro__[:-1] for member in vars(cls).items())
+    slots = {k: getattr(value, k, None) for k, v in members if inspect.ismemberdescriptor(v)}
+    for key, each in (slots | getattr(value, "__dict__", {})).items():
+        if key in ("_parameters", "_buffers", "_modules") and isinstance(each, dict):
+            yield from ((f"{name}.{member}", held) for member, held in each.items())
+        else:
+            yield f"{name}.{key}", each
+
+
+def _package_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
 
 
 def _holds_users_values(value: object) -> bool:
-    module = getattr(sys.modules.get("torch.nn"), "Module", SimpleNamespace)
-    is_holder = isinstance(value, SimpleNamespace | module) or is_tensor(value)
+    is_module = isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+    is_holder = is_module or is_tensor(value) or _package_of(value) in HOLDERS
     return is_holder or _is_own(sys.modules.get(type(value).__module__))
 
 

@@ -69,7 +69,7 @@ class Rounds:
         found = {
             (address, nbytes): named
             for (address, nbytes), named in kept_arrays(binding.variant.fn).items()
-            if not self._device.owns(address)
+            if self._device.is_users_memory(address)
             and not any(0 <= address - start < size for start, size in filter(None, rotated))
         }
         total = sum(nbytes for _, nbytes in found)
