@@ -54,7 +54,7 @@ def package(tmp_path):
         ("harness/check/default_tolerance.py", "EPS_OF_VALUE = 64", "EPS_OF_VALUE = 640", True),
         ("device/gpu_clocks.py", "FLUSH_FACTOR = 4", "FLUSH_FACTOR = 0", True),
         ("harness/check/judge.py", "are wrong", "are not right", False),
-        ("harness/check/gate.py", "it remembers its answers", "it keeps its answers", False),
+        ("harness/check/repeats.py", "it remembers its answers", "it keeps its answers", False),
         ("lang/compiler.py", "PTX did not assemble", "The PTX is wrong", False),
     ],
 )
