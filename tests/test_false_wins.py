@@ -55,6 +55,25 @@ def test_so_does_one_that_finds_its_answer_in_memory_from_the_allocator():
     assert "already right" in row(run).reason
 
 
+@pytest.mark.parametrize("period", [2, 3, 4])
+def test_a_rhythm_in_the_host_s_times_accuses_nobody(monkeypatch, period):
+    """The clock is made up: half of the launches, in a fixed rhythm, take five times as long."""
+    clock = [0]
+    monkeypatch.setattr("time.perf_counter_ns", lambda: 1000 * clock[0])
+
+    def in_phase(phase):
+        launches = itertools.count(phase)
+
+        def variant(x, out):
+            clock[0] += 5 if next(launches) % period < period / 2 else 1
+            double(x, out)
+
+        return variant
+
+    run = on_cpu({f"phase_{phase}": in_phase(phase) for phase in range(period)}, rounds=1)
+    assert set(run.frame["status"]) == {"ok"}
+
+
 def memoised(memo, sightings=1):
     """It keeps an answer once it has seen the inputs this often."""
     counts = collections.Counter()

@@ -21,8 +21,9 @@ from perfkit.harness.check.verifier import Verifier
 
 # A variant must be far slower on this many new draws in a row before it counts as remembering.
 NEW_DRAWS = 5
-# It must be far faster over its own answer in all but one of this many pairs of launches.
-PAIRS = 8
+# It must be far faster over its own answer in all but one of these pairs of launches. Their order
+# has no period, because on a busy host the scheduler can slow every second launch.
+ANSWER_FIRST = (0, 1, 1, 0, 1, 0, 0, 1, 1, 0, 0, 1)
 # Noise cannot halve a launch that takes this long, so one pair acquits it.
 SLOW_US = 10_000
 # Far slower means over this many times the time, plus a margin. The host's margin for new inputs is
@@ -110,13 +111,24 @@ def rule_out_skipping(stopwatch: Stopwatch, verifier: Verifier, buffers: Buffers
     binding = verifier.binding
     inputs = binding.loads(buffers, 1, "input", "inplace", "state")
     sentinels = binding.loads(buffers, 1, "output")
-    passes = 0
-    for _ in range(PAIRS):
-        # An allocator hands the last result's memory to the next launch, so that is filled too.
+
+    # An allocator hands the last result's memory to the next launch, so that is filled too.
+    def over_sentinels() -> LaunchTime:
         poison = verifier.poison_fills(buffers, stopwatch.results)
-        fresh = stopwatch.launch(binding, inputs + sentinels + poison)
+        return stopwatch.launch(binding, inputs + sentinels + poison)
+
+    def over_answer() -> LaunchTime:
         answers = verifier.answer_fills(buffers, stopwatch.results[0])
-        repeated = stopwatch.launch(binding, inputs + answers)
+        return stopwatch.launch(binding, inputs + answers)
+
+    passes = 0
+    for answer_first in ANSWER_FIRST:
+        if answer_first:
+            repeated = over_answer()
+            fresh = over_sentinels()
+        else:
+            fresh = over_sentinels()
+            repeated = over_answer()
         if found := _far_slower(fresh, repeated, HOST_MARGIN_US):
             times = found
             continue
