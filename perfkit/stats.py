@@ -18,6 +18,8 @@ THRESHOLD = 0.02
 THRESHOLD_US = 0.05
 # With fewer blocks than this, a bootstrap interval says nothing about the next run.
 FEWEST_BLOCKS = 4
+# With fewer rounds than this, chance alone puts all but one on the same side over 1% of the time.
+FEW_ROUNDS = 12
 
 Blocks = Sequence[Sequence[float]]
 Verdict = Literal["improved", "regressed", "within-noise", "inconclusive"]
@@ -98,7 +100,12 @@ def speedup(baseline: Blocks, candidate: Blocks, seed: int = 0) -> Ratio:
     middle, low, high = (math.exp(value) for value in median_interval(logs, seed))
     if len(logs) < FEWEST_BLOCKS:
         return Ratio(middle, low, high, "inconclusive")
-    return Ratio(middle, low, high, verdict(low, high, float(np.median(np.concatenate(baseline)))))
+    found = verdict(low, high, float(np.median(np.concatenate(baseline))))
+    rounds = np.concatenate(logs)
+    disagree = len(rounds) < FEW_ROUNDS and rounds.min() <= 0 <= rounds.max()
+    if disagree and found in ("improved", "regressed"):
+        found = "inconclusive"
+    return Ratio(middle, low, high, found)
 
 
 def geometric_mean(values: Sequence[float]) -> float:

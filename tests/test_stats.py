@@ -78,3 +78,14 @@ def test_a_constant_factor_is_found_exactly(blocks, factor):
 
 def test_proportion_interval():
     assert stats.proportion_interval(0, 200).high == pytest.approx(1 - 0.025 ** (1 / 200))
+
+
+def test_eight_noisy_rounds_seldom_give_a_false_verdict_and_still_find_a_clear_win():
+    rng = np.random.default_rng(0)
+
+    def share_of(verdicts, factor):
+        pairs = np.exp(0.3 * rng.standard_normal((1000, 2, 8, 1)))
+        return np.mean([stats.speedup(factor * a, b).verdict in verdicts for a, b in pairs])
+
+    assert share_of(("improved", "regressed"), 1) <= 0.01
+    assert share_of(("improved",), 4) > 0.98
