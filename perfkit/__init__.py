@@ -22,7 +22,7 @@ if not hasattr(np, "row_stack"):
     np.row_stack = np.vstack  # type: ignore[attr-defined, unused-ignore]
 
 if TYPE_CHECKING:
-    from perfkit.catalog import builtin
+    from perfkit.catalog import builtin, builtins
     from perfkit.frontends.benchmark import bench
     from perfkit.frontends.cuda_variant import cuda_kernel
     from perfkit.frontends.torch_compile import torch_compile
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 else:
     # These modules bring in pandas, so each is imported only when one of its names is first used.
     _HOMES = {
-        "catalog": ("builtin",),
+        "catalog": ("builtin", "builtins"),
         "harness.compare": ("compare", "launch_once"),
         "spec.problem": ("Output", "Problem"),
         "project.study": ("Study",),
@@ -73,6 +73,7 @@ __all__ = [
     "Variant",
     "bench",
     "builtin",
+    "builtins",
     "compare",
     "cuda_kernel",
     "grid",

@@ -40,3 +40,24 @@ def builtin(name: str, variants: Iterable[str] | None = None) -> tuple[Problem, 
     for missing in (each for each in chosen if each not in known):
         raise unknown(f"variant of {name!r},", missing, known)
     return problem, {each: known[each] for each in chosen}
+
+
+def builtins(
+    problems: Iterable[str], keep: Iterable[str] = ()
+) -> dict[str, tuple[Problem, dict[str, Variant]]]:
+    """Several built-in problems by name. With `keep`, each has just its baseline and those of them.
+
+    A name in `keep` must be a variant of at least one of the problems.
+    """
+    found = {
+        name: builtin(name) for name in ([problems] if isinstance(problems, str) else problems)
+    }
+    kept = [keep] if isinstance(keep, str) else list(keep)
+    known = dict.fromkeys(name for _, variants in found.values() for name in variants)
+    for missing in (each for each in kept if each not in known):
+        raise unknown("variant", missing, known)
+    for _, variants in found.values():
+        for name in list(variants)[1:]:
+            if kept and name not in kept:
+                del variants[name]
+    return found

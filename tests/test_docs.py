@@ -24,7 +24,8 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/your-kernel.md", "docs/pytorch.md", "docs/cuda-cpp.md"]
+    "page",
+    ["README.md", "docs/your-kernel.md", "docs/pytorch.md", "docs/cuda-cpp.md", "docs/reports.md"],
 )
 def test_the_comparisons_run(page):
     """On the GPU, where there is one."""

@@ -57,7 +57,10 @@ def test_the_readme_s_commands_in_an_empty_folder(site, tmp_path):
     before, (block,) = set(site.rglob("*")), blocks("README.md", "sh")
     installed(site, tmp_path, block, CUDA_VISIBLE_DEVICES="")
     assert "Recorded on NVIDIA H200" in (tmp_path / "reports/h200/nn_kernels.html").read_text()
-    assert re.search("unit_rows: .*vectorised", (tmp_path / "build/reports/README.md").read_text())
+    assert re.search(
+        "vectorised is .* as fast|No variant is shown",
+        (tmp_path / "build/reports/README.md").read_text(),
+    )
     assert (tmp_path / "build/data/cpu/mine.jsonl").exists() and set(site.rglob("*")) == before
 
 

@@ -94,6 +94,7 @@ def test_parameters_that_the_recording_lacks(project, capfd, change, times):
     assert main(["report", "-p", change]) == 0 and "lacks the shape" in capfd.readouterr().err
     page = (project / "build/reports/cpu/toy.html").read_text()
     assert page.count(">baseline<") == times and "not in the recording" in page
+    assert "the recording has the shapes (n=8), (n=16); the variants twice" in page
     assert contents(project / "reports") == before
 
 
@@ -197,7 +198,6 @@ def test_any_parameter_text_is_read_or_refused(default, text):
 
 
 def test_failures_and_time_limits_stop_no_other_notebook(project, capsys):
-    """The shortest budget runs first, so that a report that is cut off keeps the most."""
     (project / "notebooks/garbled.ipynb").write_text("{")
     for name, last, budget in [
         ("raises", "1 / 0", 9),
@@ -208,10 +208,9 @@ def test_failures_and_time_limits_stop_no_other_notebook(project, capsys):
         (project / f"reports/cpu/{name}.html").write_text("earlier")
     (project / "reports/cpu/toy.html").unlink()
     assert main(["report"]) == 1
-    wanted = (
-        "garbled: Cannot read.*sleeps: .*time limit of 2 s.*time.sleep.*raises: .*1 / 0.*ZeroDiv"
-    )
-    assert re.search(wanted, capsys.readouterr().err, re.S)
+    errors = capsys.readouterr().err
+    for wanted in ("garbled: Cannot", "sleeps: .*limit of 2 s.*sleep", "raises: .*1 / 0.*ZeroDiv"):
+        assert re.search(wanted, errors, re.S)
     assert [path.read_text()[:7] for path in sorted(project.glob("reports/cpu/*.html"))] == [
         "earlier"
     ] * 2 + ["<!DOCTY"]
@@ -233,22 +232,35 @@ def test_reports_at_once_leave_whole_files_and_a_whole_index(project):
     )
 
 
-def test_the_index_has_headlines_cards_dates_and_staleness(project):
+def test_the_index_has_headlines_cards_dates_and_staleness(project, capsys):
     (project / "data/h9").mkdir()
     shutil.copy(project / "data/cpu/toy.jsonl", project / "data/h9/toy.jsonl")
-    last = "from perfkit.report import say\ndisplay(say('<b>|ok', 'answer'), run)"
+    last = "from perfkit.report import say\ndisplay(say('<b>|ok. More.', 'answer'), run)"
     write_notebook(project, last=last)
     assert main(["report", "toy"]) == 0
-    (row,) = re.findall(r'<tr class="first">.*', (project / "reports/index.html").read_text())
-    assert row.count("&lt;b&gt;|ok") == len(re.findall(r"\d{4}-\d\d-\d\d: current", row)) == 2
+    assert capsys.readouterr().out.endswith("Open reports/h9/toy.html\n")
+    index = (project / "reports/index.html").read_text()
+    assert "<p>&lt;b&gt;|ok.</p>" in index and "More" not in index and "Tutorials" not in index
+    assert len(re.findall(r"\d{4}-\d\d-\d\d: current", index)) == 2
+    assert index.count('src="data:image/svg+xml') == 1
     readme = (project / "reports/README.md").read_text()
-    assert r"\<b\>\|ok" in readme and readme.count(".png)") == 1
-    assert (project / "reports/h9/toy.png").read_bytes().startswith(b"\x89PNG")
+    assert r"\<b\>\|ok" in readme and readme.count("(h9/toy.svg)") == 1
+    assert (project / "reports/h9/toy.svg").read_text().startswith("<svg xmlns")
+    assert 'href="../cpu/toy.html"' in (project / "reports/h9/toy.html").read_text()
     write_notebook(project, MEASURE.replace("return factor * x", "return x * factor"))
     (project / "reports/README.md").write_text("mine")
     assert main(["report", "device"]) == 0 and (project / "reports/README.md").read_text() == "mine"
     index = (project / "reports/index.html").read_text()
-    assert len(re.findall(r'toy.html">[^<]*: stale', index)) == 2 and "Not recorded" in index
+    assert len(re.findall(r'toy.html">[^<]*: stale', index)) == 2 and "h200/device.html" in index
+
+
+def test_a_markdown_cell_s_picture_is_found_beside_the_notebook(project):
+    notebook = nbformat.read(path := project / "notebooks/toy.ipynb", 4)
+    notebook.cells[0].source += "\n\n![tiles](tiles.svg)"
+    nbformat.write(notebook, path)
+    path.with_name("tiles.svg").write_text("<svg/>")
+    assert main(["report"]) == 0
+    assert "base64,PHN2Zy8+" in (project / "reports/cpu/toy.html").read_text()
 
 
 def test_new_never_overwrites(tmp_path, monkeypatch):
@@ -299,11 +311,13 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
     for page in pages:
         text = page.read_text()
         assert page.stat().st_size < 2e6 and re.search(r"Recorded on .*, \d{4}-\d\d-\d\d", text)
-        assert not re.search(r'<script|<link|@import|url\(|src="(?!data:)', text)
+        assert not re.search(r'<script|<link|@import|url\((?!#)|src="(?!data:)', text)
         # A walk's operations depend on its random numbers, and flops are never guessed.
-        assert 'alt="Roofline' in text or name == "walk_on_spheres"
-        assert re.search('alt="[^"]*peedup[^"]*interval', text)
-        assert text.count("<img") == len(re.findall(r'<img[^>]* alt="[^"]{20}', text))
+        assert 'aria-label="Roofline' in text or name == "walk_on_spheres"
+        assert re.search('aria-label="[^"]*peedup', text) and "for lack of data" not in text
+        described = re.findall(r'<svg[^>]* aria-label="([^"]{20,})', text)
+        assert text.count("<svg") == len(described)
+        assert 'class="linenos"' in text or page.parent.name == "h100"
         links = re.findall(r'<li><a href="#([^"]*)', text)
         assert len(links) > 3 and [*map(html.unescape, links)] == re.findall(
             r'<h2 id="([^"]*)', text
@@ -311,9 +325,10 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
         if name == "quant_gemv":  # The notebook reshapes its frame, where `metrics` goes by rows.
             found = metrics(page.parent.name)
             assert f"{found['over llama.cpp, 29 cases']} as fast" in text
-            assert f"worst {found['over llama.cpp, worst case']}" in text
+            assert f"{found['over llama.cpp, worst case']} at worst" in text
         if name == "all_reduce":
-            assert all("emulation" in alt for alt in re.findall(r'alt="([^"]*)', text))
+            assert all("emulation" in alt for alt in described)
+            assert "one_shot is slower than push_fold" in text
 
 
 @pytest.mark.parametrize(
@@ -340,6 +355,10 @@ def test_committed_notebook_survives_quick(name, tmp_path, monkeypatch):
         ("device", ["modes=cold", "sizes=2560,77"]),
         ("moe", ["tokens=5", "routings=skewed", "production_tokens=2"]),
         ("all_reduce", ["devices=0,1"]),
+        ("gguf_model", ["seed=1"]),
+        ("harness_check", ["seed=1"]),
+        ("pytorch_kernel", ["cols=7"]),
+        ("your_kernel", ["rows=7"]),
     ],
 )
 def test_committed_notebook_survives_rows_that_were_never_recorded(
@@ -348,4 +367,34 @@ def test_committed_notebook_survives_rows_that_were_never_recorded(
     monkeypatch.chdir(ROOT)
     flags = [word for change in changes for word in ("-p", change)]
     assert main(["report", name, "--recorded", "--out", str(tmp_path), *flags]) == 0
-    assert all("recording lacks" in page.read_text() for page in tmp_path.glob("reports/*/*.html"))
+    for page in tmp_path.glob("reports/*/*.html"):
+        assert "recording lacks" in page.read_text() and not sentences_without_data(page)
+
+
+def sentences_without_data(page):
+    sentences = re.findall(r"<(?:p|li)\b[^>]*>(.*?)</", page.read_text())
+    return [each for each in sentences if re.search(r"\bnan\b|(^| )–|(?<!-)\binf\b", each)]
+
+
+def test_a_study_of_fewer_variants_says_only_what_it_has_data_for(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    command = ["report", "nn_kernels", "--recorded", "--out", str(tmp_path), "-p"]
+    assert main([*command, "variants=tuned,torch_compile"]) == 0
+    page = tmp_path / "reports/h200/nn_kernels.html"
+    assert not sentences_without_data(page) and "<p>A kernel that only" not in page.read_text()
+    assert main([*command, "variants=tunde"]) == 2 and "mean 'tuned'" in capsys.readouterr().err
+
+
+def test_the_tutorial_measures_a_variant_as_it_was_last_edited(monkeypatch, no_gpu, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    cells = [
+        cell.source
+        for cell in notebooks.Notebook.read(ROOT / "notebooks/your_kernel.ipynb").code_cells
+    ]
+    compare = next(cell for cell in cells if "run = study.compare" in cell)
+    edited = next(cell for cell in cells if "def vectorised" in cell)
+    edited = edited.replace("relaxed(x, out, x.shape[1])", "out[:] = 0")
+    scope = {}
+    for cell in [cells[0], "rows = 8", *cells[1 : cells.index(compare) + 1], edited, compare]:
+        exec(cell, scope)
+    assert set(scope["run"].frame.query("variant == 'vectorised'")["status"]) == {"failed"}

@@ -1,6 +1,5 @@
 """`perfkit show` and `perfkit diff`. Their runs are made up, except those under drift/."""
 
-import base64
 import copy
 import cProfile
 import csv
@@ -166,7 +165,7 @@ def test_names_stay_text_in_every_format(cli, tmp_path):
         )
     page = (tmp_path / "a page.html").read_text()
     assert not {"script", "b"} & set(Parsed(page).tags)
-    plot = Parsed(base64.b64decode(re.search(r'svg\+xml;base64,([^"]*)', page)[1]).decode())
+    plot = Parsed(re.search("<svg.*</svg>", page, re.S)[0])
     assert "script" not in plot.tags and all(name in plot.text for name in shown)
 
 

@@ -123,7 +123,7 @@ def test_the_modes_table_marks_times_under_the_dispatch_floor():
 @pytest.mark.parametrize("times", [TIMES, {1: {"base": "bad"}}, {1: {"_a": 9, "$x^$": 5}}])
 def test_plots_name_their_card_and_survive_odd_runs(plot, times):
     figure = getattr(made_up(times).plot, plot)()
-    assert "Test Card" in figure.get_suptitle() and "data:image/png" in figure._repr_html_()
+    assert "Test Card" in figure.get_suptitle() and "<svg" in figure._repr_html_()
 
 
 def test_the_speedup_plot_draws_the_frame_in_steady_colours(run):

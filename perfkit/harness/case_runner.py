@@ -2,13 +2,10 @@
 
 import contextlib
 import functools
-import traceback
 from collections.abc import Collection, Iterator, Sequence
 
 from perfkit.device.base import Device
 from perfkit.errors import UnsupportedError, UsageError, describe, is_out_of_memory
-from perfkit.files import PACKAGE
-from perfkit.fingerprint.origins import is_library
 from perfkit.harness import compiling
 from perfkit.harness.case_log import THE_PROBLEM, CaseLog
 from perfkit.harness.check.case import Case
@@ -16,6 +13,7 @@ from perfkit.harness.check.gate import CheckedVariant, Gate, check_edge_case
 from perfkit.harness.check.judge import Fault, has_similar_answers
 from perfkit.harness.check.staging import Buffers, DeviceInputs
 from perfkit.harness.devices import why_skipped
+from perfkit.harness.exceptions import explained
 from perfkit.harness.timing.rounds import Rounds
 from perfkit.runs.records import CaseRecord
 from perfkit.spec import Adapter, Options, Variant, calls
@@ -151,15 +149,5 @@ def _blaming(
             log.skipped(variant.name, f"out of memory: {describe(error, 120)}")
         else:
             hint = "" if variant.library == "torch" else calls.torch_hint(error, "Variant")
-            log.failed(variant.name, f"{where}it raised {describe(error)}{_origin(error)}{hint}")
+            log.failed(variant.name, f"{where}it raised {explained(error)}{hint}")
     device.synchronize()
-
-
-def _origin(error: BaseException) -> str:
-    """Names the deepest line of the user's own code that the exception passed through."""
-    own = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not is_library(frame.filename) and not frame.filename.startswith(f"{PACKAGE}/")
-    ]
-    return f" (in {own[-1].name}, line {own[-1].lineno})" if own else ""

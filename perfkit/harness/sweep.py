@@ -1,6 +1,7 @@
 """A sweep: one problem's variants over its shapes. It compiles, and then measures case by case."""
 
 import difflib
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -36,6 +37,22 @@ LOST = (
 )
 
 
+def _warn_of_replaced(variants: Sequence[Variant]) -> None:
+    """In a notebook, a list or a name from an earlier cell keeps a function as it was then."""
+    given = [getattr(each.fn, "func", each.fn) for each in variants]
+    for variant, fn in zip(variants, given, strict=True):
+        scope = getattr(fn, "__globals__", {})
+        if "get_ipython" in scope and variant.name.partition("(")[0] == fn.__qualname__:
+            latest = scope.get(fn.__name__)
+            code = getattr(latest, "__code__", fn.__code__)
+            if code != fn.__code__ and not any(latest is each for each in given):
+                warnings.warn(
+                    f"This is an earlier definition of {fn.__name__} than the notebook's latest. "
+                    "Run the cell that names it as a variant again.",
+                    stacklevel=4,
+                )
+
+
 @dataclass(frozen=True)
 class Sweep:
     """All that `compare` was asked to measure. `checked` makes one from what a user gave."""
@@ -60,6 +77,7 @@ class Sweep:
             for name in each.limits.keys() - problem.edge_cases.keys():
                 if difflib.get_close_matches(name, problem.edge_cases.keys() - each.limits.keys()):
                     raise unknown(f"edge case in {each.part('limits')},", name, problem.edge_cases)
+        _warn_of_replaced(checked)
         if problem.arrays == "torch":
             checked = [
                 replace(each, arrays="torch") if isinstance(each.arrays, Default) else each
@@ -105,6 +123,8 @@ class Sweep:
         )
         if limits := {k: v for k, v in variant.limits.items() if k in self.problem.edge_cases}:
             record["limits"] = limits
+        if variant.grid:
+            record["grid"] = dict(variant.grid)
         if variant.unit:
             record["unit"] = variant.unit
         if found.opaque:

@@ -1,9 +1,12 @@
 """Writes reports/index.html and reports/README.md, from the summary beside each report."""
 
+import base64
 import json
+import mimetypes
+import re
 import sys
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +30,8 @@ class Listing:
     headline: str = ""
     origin: str = ""
     figure_alt: str = ""
+    figure_suffix: str = ".png"
+    tutorial: bool = False
 
     @classmethod
     def read(cls, page: Path, states: States) -> "Listing":
@@ -40,23 +45,42 @@ class Listing:
     def label(self) -> str:
         return f"{self.origin or self.page.parent.name}: {self.state}"
 
+    @property
+    def card(self) -> str:
+        return self.origin.rpartition(",")[0] or self.page.parent.name
+
+    @property
+    def one_line(self) -> str:
+        return re.split(r"(?<=\.) ", self.headline)[0]
+
+    @property
+    def thumbnail(self) -> str:
+        """The report's first figure as a data URL, if it has one."""
+        path = self.page.with_name(self.page.stem + self.figure_suffix)
+        if not (self.figure_alt and path.is_file()):
+            return ""
+        encoded = base64.b64encode(path.read_bytes()).decode()
+        return f"data:{mimetypes.guess_type(path)[0]};base64,{encoded}"
+
     def link(self, suffix: str) -> str:
         relative = f"{self.page.parent.name}/{self.page.stem}{suffix}"
         return urllib.parse.quote(relative, errors="surrogateescape")
 
 
-def write_report(page: Path, report: pages.Report, run: RunData | None) -> None:
+def write_report(page: Path, report: pages.Report, run: RunData | None, tutorial: bool) -> None:
     """Writes a report's page, and beside it the summary and the figure that the index uses."""
     summary = {
         "title": report.title,
         "headline": report.headline,
         "origin": f"{run.card}, {run.date}" if run else "",
         "figure_alt": report.figure_alt,
+        "figure_suffix": report.figure_suffix,
+        "tutorial": tutorial,
     }
     files.replace(page, report.html)
     files.replace(page.with_suffix(".json"), json.dumps(summary, indent=2) + "\n")
-    if report.figure_png:
-        files.replace(page.with_suffix(".png"), report.figure_png)
+    if report.figure:
+        files.replace(page.with_suffix(report.figure_suffix), report.figure)
 
 
 def report_pages(folder: Path) -> list[Path]:
@@ -66,17 +90,26 @@ def report_pages(folder: Path) -> list[Path]:
 
 
 def write(folder: Path, states: States) -> None:
-    studies: dict[str, dict[str, Listing]] = {}
+    studies: dict[str, list[Listing]] = {}
     for page in sorted(report_pages(folder), key=lambda path: path.stem):
-        studies.setdefault(page.stem, {})[page.parent.name] = Listing.read(page, states)
-    cards = sorted({card for listings in studies.values() for card in listings}, reverse=True)
+        studies.setdefault(page.stem, []).append(Listing.read(page, states))
+    groups: dict[str, list[list[Listing]]] = {}
+    for listings in sorted(studies.values(), key=lambda each: not each[0].tutorial):
+        groups.setdefault("Tutorials" if listings[0].tutorial else "Studies", []).append(listings)
+        _link_cards(listings)
     for name, template in (("index.html", "index.html.j2"), ("README.md", "index.md.j2")):
         path = folder / name
         if path.exists() and MARK not in path.read_text("utf-8", errors="replace"):
             message = f"perfkit: {files.shown(path)} is not perfkit's, so it was left alone."
             print(message, file=sys.stderr)
             continue
-        text = pages.page(
-            template, title="perfkit reports", mark=MARK, studies=studies, cards=cards
-        )
-        files.replace(path, text)
+        files.replace(path, pages.page(template, title="perfkit reports", mark=MARK, groups=groups))
+
+
+def _link_cards(listings: Sequence[Listing]) -> None:
+    """Each of a study's reports links to the others, whichever of them was written first."""
+    for listing in listings:
+        page = listing.page.read_bytes().decode()
+        linked = pages.with_links(page, [other for other in listings if other is not listing])
+        if linked != page:
+            files.replace(listing.page, linked)

@@ -25,7 +25,7 @@ class Notebook:
     """A notebook file. Its metadata may hold {"perfkit": {"budget_s": 60, "cpu": true}}.
 
     `cpu` says that it can measure on the CPU where there is no GPU. `mock_imports` lists packages
-    that it imports, but can do without when it replays.
+    that it imports, but can do without when it replays. The index lists a `tutorial` apart.
     """
 
     path: Path
@@ -70,6 +70,10 @@ class Notebook:
     @property
     def runs_on_cpu(self) -> bool:
         return bool(self._content.metadata.get("perfkit", {}).get("cpu"))
+
+    @property
+    def is_tutorial(self) -> bool:
+        return bool(self._content.metadata.get("perfkit", {}).get("tutorial"))
 
     @property
     def mock_imports(self) -> list[str]:
@@ -155,6 +159,7 @@ def create(name: str, template: str = "numba") -> int:
             f'"{tutorial}"', json.dumps(path.stem, ensure_ascii=False)
         )
     content.metadata.perfkit.budget_s = BUDGET_S
+    del content.metadata.perfkit["tutorial"]
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with path.open("x", encoding="utf-8") as file:

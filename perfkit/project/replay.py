@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from perfkit.harness.sweep import Sweep
 from perfkit.project import staleness
 from perfkit.project.staleness import Finding
+from perfkit.report.verdicts import listed
 from perfkit.runs.data import RunData
 from perfkit.runs.entries import Entry
 from perfkit.runs.records import Record, SkipRecord, SweepRecord, VariantRecord
@@ -30,6 +31,9 @@ def replay(
     if changed and gaps:
         gaps.insert(0, f"the recording was made with another {' and '.join(changed)}")
     served = declared.copy()
+    if gaps:
+        served["recorded"] = _contents(recording, problem)
+        gaps.append(served["recorded"].removesuffix("."))
     records: list[Record] = [served]
     affected: dict[Finding, list[str]] = {}
     if chosen:
@@ -62,6 +66,20 @@ def replay(
         whose = "" if staleness.of_method(recording) else f" ({problem}: {', '.join(names)})"
         findings.append(finding._replace(text=finding.text + whose))
     return records, findings
+
+
+def _contents(recording: RunData, problem: str) -> str:
+    """Says what can be asked of the recording."""
+    entries = [entry for entry in recording.entries if entry.problem == problem]
+    if not entries:
+        return f"It has only the problems {listed(recording.checked_names('problem', None), 12)}."
+    shapes = list(dict.fromkeys(f"({entry.text})" for entry in entries))
+    names = list(dict.fromkeys(name for entry in entries for name in entry.variants))
+    modes = list(dict.fromkeys(str(mode) for entry in entries for mode in entry.modes))
+    return (
+        f"For {problem}, the recording has the shapes {listed(shapes, 12)}; "
+        f"the variants {listed(names, 12)}; and the modes {listed(modes)}."
+    )
 
 
 def _choose_entries(recording: RunData, declared: SweepRecord) -> dict[str, Entry]:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from perfkit import driver, files
 from perfkit.errors import UsageError, unknown
-from perfkit.project import dry_run, index, notebooks, parameters, recordings
+from perfkit.project import dry_run, index, notebooks, parameters, recordings, staleness
 from perfkit.project.notebooks import Notebook
 from perfkit.project.staleness import State
 from perfkit.project.tasks import Task
+from perfkit.report.run import load
 from perfkit.threads import thread_map
 
 
@@ -40,7 +41,11 @@ def report(request: Request) -> int:
         print(f"Nothing was measured on a GPU ({no_gpu}).")
     if request.stale and not tasks:
         print("No recording is stale.")
-    outcomes = [task.run() for task in tasks]
+    # Replays run side by side. Whatever measures comes after them, and has the machine to itself.
+    replays = [task for task in tasks if task.recording]
+    live = [task for task in tasks if not task.recording]
+    tasks = [*replays, *live]
+    outcomes = [*thread_map(Task.run, replays), *(task.run() for task in live)]
     written: dict[tuple[Path, Path], dict[tuple[str, str], State]] = {}
     for task, outcome in zip(tasks, outcomes, strict=True):
         if outcome.state:
@@ -50,6 +55,10 @@ def report(request: Request) -> int:
             states |= _other_states(root, states)
         with files.locked(drafts):
             index.write(base / "reports", states)
+    done = [task for task, outcome in zip(tasks, outcomes, strict=True) if outcome.state]
+    if done:
+        page = done[0].page if len(chosen) == 1 else done[0].base / "reports" / "index.html"
+        print(f"Open {files.shown(page)}")
     return max([*codes, *(outcome.code for outcome in outcomes)], default=0)
 
 
@@ -80,6 +89,8 @@ def _other_states(root: Path, known: index.States) -> dict[tuple[str, str], Stat
             recording = recordings.find(root, study, notebook.built_in)[card]
         except (UsageError, KeyError):
             return None
+        if key in known and staleness.of_method(load(recording)):
+            return None  # Compiling could tell no more than the replay did.
         return dry_run.state(notebook, recording)
 
     keys = [(page.parent.name, page.stem) for page in index.report_pages(root / "reports")]

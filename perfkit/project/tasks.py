@@ -47,6 +47,10 @@ class Task:
     def name(self) -> str:
         return self.notebook.name
 
+    @property
+    def page(self) -> Path:
+        return self.base / "reports" / self.card / f"{self.name}.html"
+
     def run(self) -> Outcome:
         """Whatever goes wrong fails this task alone."""
         draft = self.drafts / f"{self.name}.{uuid.uuid4().hex[:12]}.jsonl"
@@ -71,16 +75,16 @@ class Task:
         if _starting_with(draft, "*.partial"):
             message = "its study is unfinished: call study.finish() after the last sweep"
             raise NotebookFailed(message)
-        report = pages.render(executed, self.name)
+        report = pages.render(executed, self.name, self.notebook.path.parent)
         measured = draft.exists()
         source = draft if measured else self.recording
         run = load(source) if source else None
-        page = self.base / "reports" / self.card / f"{self.name}.html"
+        page = self.page
         with files.locked(self.drafts):
             if measured:
                 data = recordings.path_of(self.base, self.card, self.name)
                 files.replace(data, draft.read_bytes())
-            index.write_report(page, report, run)
+            index.write_report(page, report, run, self.notebook.is_tutorial)
         draft.unlink(missing_ok=True)
 
         seconds = time.monotonic() - began

@@ -110,6 +110,11 @@ class Diff:
             )
             spans = [[row.ratio - row.ratio_low], [row.ratio_high - row.ratio]]
             panel.errorbar(row.ratio, at, xerr=spans, fmt="o", color=colours.get(row.change, GREY))
+        tooltips = (
+            f"{r.variant} at {r.problem} {r.shape}: {number(r.old_us)} to {number(r.new_us)} µs"
+            for r in rows.itertuples()
+        )
+        made.name_points(panel, rows["ratio"], range(len(rows)), tooltips)
         labels = [
             f"{r.variant}, {r.problem} {r.shape}"[:60] + f", {r.mode}" for r in rows.itertuples()
         ]

@@ -11,7 +11,10 @@ from typing import Any, Literal, Protocol, TypedDict
 
 import pandas as pd
 
+from perfkit.report import sentences
+
 NOTHING = "–"
+NO_DATA = "This run lacks the times for what would be said here."
 MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|$~&#!@]|(?<![^\W_])_|_(?![^\W_])|^[-+=]")
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 # GitHub takes 65,536 characters in a comment.
@@ -21,11 +24,12 @@ HIGHLIGHTS_TYPE = "application/vnd.perfkit.highlights+json"
 
 
 class Highlights(TypedDict, total=False):
-    """What the index may show of a report. `figure_png` is in base64."""
+    """What the index may show of a report. A figure is SVG, or else PNG in base64."""
 
     answer: str
     verdict: str
     figure_alt: str
+    figure_svg: str
     figure_png: str
 
 
@@ -96,8 +100,17 @@ def _markdown(text: str) -> str:
     return re.sub(r"^(\d+)([.)] )", r"\1\\\2", escaped)  # It would start a numbered list.
 
 
-def say(text: str, kind: Literal["", "answer", "warning", "note"] = "") -> Block:
-    """A paragraph. A report's first answer is its headline in the index."""
+def say(text: str, kind: Literal["", "answer", "warning", "note"] = "", **values: object) -> Block:
+    """A paragraph. The first sentence of a report's first answer stands in the index.
+
+    With `values`, `text` is a template as for `str.format`, in which a plain number goes through
+    `number`. A sentence whose value is missing (None, NaN or empty) is left out, with a remark.
+    """
+    if values:
+        kept, left_out = sentences.filled(text, values, number)
+        count = f"{left_out} sentences are" if left_out > 1 else "A sentence is"
+        remark = f"({count} left out, for lack of data.)"
+        text = " ".join([*kept, remark] if left_out else kept) if kept else NO_DATA
     text = _line(text)
     if kind == "warning":
         text = f"Warning: {text}"

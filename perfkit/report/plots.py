@@ -1,28 +1,27 @@
 """`run.plot`: the figures that every study has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from perfkit.report import figures
-from perfkit.report.figures import GREY, INK, NO_ROWS, Figure, literal
+from perfkit.errors import require, unknown
+from perfkit.report import crowding, figures, roofline, sweep_plot
+from perfkit.report.figures import GREY, INK, LABEL_LETTERS, NO_ROWS, Figure, Look, literal
 from perfkit.report.markup import number
-from perfkit.runs.data import RunData
+from perfkit.report.verdicts import modes_of
+from perfkit.runs.data import Names, RunData
 from perfkit.runs.frame import KEY
-from perfkit.spec import MODES, Mode
+from perfkit.runs.versus import Versus
+from perfkit.spec import Mode
 
-PROBLEM_MARKERS = "osD^vPX*<>"
-ROOF_TITLES = {"dram_read": "DRAM read", "dram_copy": "DRAM copy", "l2": "L2", "fp32": "FP32"}
-ROOF_TITLES |= {"int8": "int8 tensor cores", "bf16": "bfloat16 tensor cores"}
-ROOF_TITLES |= {"fp8": "fp8 tensor cores", "tf32": "TF32 tensor cores", "fp64": "FP64"}
-Draw = Callable[[Axes, pd.DataFrame, np.ndarray, dict[str, Any], float], None]
-
-
-def modes_of(rows: pd.DataFrame) -> str:
-    return ", ".join(mode for mode in MODES if mode in set(rows["mode"]))
+# It gets a panel, one variant's rows, their heights in it, their look, and the height of a line.
+Draw = Callable[[Figure, Axes, pd.DataFrame, np.ndarray, Look, float], None]
+MOST_COMPARED = 40
+MOST_MODE_PANELS = 8
+NAMED_OUTLIERS = 10
 
 
 class Plots:
@@ -30,12 +29,12 @@ class Plots:
 
     def __init__(self, run: RunData) -> None:
         self._run = run
-        self._styles = figures.styles(run)
 
-    def _rows(self, mode: Mode | None) -> pd.DataFrame:
-        self._run.checked_names("mode", mode)
-        frame = self._run.frame
+    def _rows(self, mode: Mode | None, problem: Names | None, wide: bool = False) -> pd.DataFrame:
+        self._run.check_mode(mode)
+        frame = self._run.wide() if wide else self._run.frame
         chosen = frame["mode"] == mode if mode else frame["headline"]
+        chosen = chosen & frame["problem"].isin(self._run.checked_names("problem", problem))
         return frame[chosen & (frame["status"] == "ok")]
 
     def _by_shape(
@@ -48,14 +47,17 @@ class Plots:
         """A panel for each problem, a band in it for each shape, and a line in that per variant."""
         if rows.empty:
             return figures.empty(self._run, title, "", NO_ROWS)
+        rows, left_out = crowding.thinned(rows)
+        looks = figures.distinct_styles(self._run, rows["variant"].unique())
         problems = list(rows.groupby("problem", sort=False))
-        band = max(2 * len(shape.split()) for shape in rows["shape"])  # Its label needs this room.
-        lines = max(
-            part["shape"].nunique() * max(part["variant"].nunique() + 1, band)
+        labels = {shape: _wrapped(shape) for shape in rows["shape"].unique()}
+        label_inches = max(0.06 + 0.145 * len(lines) for lines in labels.values())
+        height = max(
+            part["shape"].nunique() * max(0.095 * (part["variant"].nunique() + 1), label_inches)
             for _, part in problems
         )
-        height = min(max(0.75 + 0.095 * lines, 1.7), 14)
-        made, panels = figures.figure(self._run, title, modes_of(rows), len(problems), height)
+        description = figures.described(self._run, title, modes_of(rows), left_out)
+        made, panels = figures.blank(description, len(problems), max(0.7 + height, 1.5))
         for panel, (problem, part) in zip(panels, problems, strict=True):
             shapes = list(part["shape"].unique())
             names = list(part["variant"].unique())
@@ -63,185 +65,199 @@ class Plots:
             for at, name in enumerate(names):
                 own = part[part["variant"] == name]
                 y = own["shape"].map(shapes.index).to_numpy() - 0.5 + (at + 1) * pitch
-                draw(panel, own, y, self._styles[name], pitch)
-            panel.set_yticks(range(len(shapes)), [literal(s.replace(" ", "\n")) for s in shapes])
-            panel.set_ylim(len(shapes) - 0.5, -0.5)
-            panel.grid(axis="y", visible=False)
-            for band in range(1, len(shapes), 2):
-                panel.axhspan(band - 0.5, band + 0.5, color="#f5f5f5", zorder=0)
-            panel.set_title(literal(str(problem)), loc="left", fontsize=10, color=INK)
+                draw(made, panel, own, y, looks[name], pitch)
+            _bands(panel, ["\n".join(labels[shape]) for shape in shapes])
+            figures.name_panel(panel, problem)
             finish(panel, part)
-        self._legend(made, rows)
+        figures.legend(made, figures.variant_keys(rows, looks))
         return made
 
-    def _legend(self, made: Figure, rows: pd.DataFrame, *more: tuple[str, dict[str, Any]]) -> None:
-        mixed = rows["mode"].nunique() > 1 and rows["headline"].all()
-        labels = {}
-        for name, own in rows.groupby("variant", sort=False):
-            notes = ["probe"] if "probe" in set(own["role"]) else []
-            if mixed:
-                notes.append(modes_of(own))
-            labels[name] = f"{name} ({', '.join(notes)})" if notes else name
-        plain = [name for name in labels if self._styles[name]["color"] == GREY]
-        looks = [(label, self._styles[name]) for name, label in labels.items() if name not in plain]
-        if plain:
-            label = labels[plain[0]] if len(plain) == 1 else "the baseline"
-            looks.insert(0, (label, self._styles[plain[0]]))
-        figures.legend(made, [*looks, *more])
-
-    def speedup(self, mode: Mode | None = None) -> Figure:
+    def speedup(self, mode: Mode | None = None, *, problem: Names | None = None) -> Figure:
         """Each variant's speedup over the baseline, with its interval."""
-        rows = self._rows(mode).dropna(subset=["speedup"])
+        rows = self._rows(mode, problem).dropna(subset=["speedup"])
         alone = (rows["variant"] == rows["baseline"]).all()
 
         def draw(
-            panel: Axes, own: pd.DataFrame, y: np.ndarray, look: dict[str, Any], _: float
+            made: Figure, panel: Axes, own: pd.DataFrame, y: np.ndarray, look: Look, _: float
         ) -> None:
-            spans = [own["speedup"] - own["speedup_low"], own["speedup_high"] - own["speedup"]]
-            panel.errorbar(
-                own["speedup"], y, xerr=spans, linestyle="", markersize=4.5, capsize=3, **look
-            )
+            _speedups(made, panel, own, y, look)
 
         def finish(panel: Axes, part: pd.DataFrame) -> None:
-            panel.axvline(1, color=GREY, linewidth=1)
-            panel.update_datalim([(0.95, 0), (1.05, 0)])
-            figures.log_axis(panel, "x", "×")
-            baselines = ", ".join(part["baseline"].unique())
-            panel.set_xlabel(literal(f"speedup over {baselines} (right is faster)"), fontsize=8.5)
+            _speedup_axis(panel, ", ".join(part["baseline"].unique()))
 
         shown = rows if alone else rows[rows["variant"] != rows["baseline"]]
         return self._by_shape("Speedup, with 95% intervals", shown, draw, finish)
 
-    def throughput(self, mode: Mode | None = None) -> Figure:
+    def versus(self, rival: str, comparisons: Versus | Mapping[str, Versus]) -> Figure:
+        """The speedups of one `run.versus`, or of several by name, with a line for each case."""
+        named = {"": comparisons} if isinstance(comparisons, Versus) else comparisons
+        usable = isinstance(named, Mapping) and all(isinstance(v, Versus) for v in named.values())
+        require(usable, "plot.versus takes the rival's name, and then what run.versus gives.")
+        title = f"Speedup over {rival}"
+        parts = [each.frame.assign(line=name) for name, each in named.items() if len(each.frame)]
+        if not parts:
+            return figures.empty(self._run, title, "", "No case has times for both sides.")
+        rows = pd.concat(parts, ignore_index=True).rename(columns={"other": "baseline"})
+        rows = rows.merge(self._run.frame[[*KEY, "roof", "roof_share"]], "left", KEY)
+        several = rows["problem"].nunique() > 1
+        rows["case"] = rows["problem"] + " " + rows["shape"] if several else rows["shape"]
+        cases = list(rows["case"].unique())
+        left_out = ""
+        if len(cases) > MOST_COMPARED:
+            ranked = list(rows.groupby("case")["speedup"].min().sort_values(kind="stable").index)
+            left_out = f"Shows {MOST_COMPARED} of {len(cases)} cases, from the worst to the best."
+            cases = crowding.evenly(ranked, MOST_COMPARED)
+            rows = rows[rows["case"].isin(cases)]
+        title += ", with 95% intervals" if rows["speedup_low"].notna().any() else ""
+        description = figures.described(self._run, title, modes_of(rows), left_out)
+        made, (panel,) = figures.blank(description, height=0.6 + 0.2 * max(len(cases), 4))
+        looks = {
+            name: figures.nth_look(1 + 2 * at) for at, name in enumerate(rows["line"].unique())
+        }
+        for name, own in rows.groupby("line", sort=False):
+            _speedups(made, panel, own, own["case"].map(cases.index).to_numpy(), looks[name])
+        _bands(panel, [literal(case, 2 * LABEL_LETTERS) for case in cases])
+        _speedup_axis(panel, rival)
+        if any(looks):
+            figures.legend(made, looks.items())
+        return made
+
+    def throughput(self, mode: Mode | None = None, *, problem: Names | None = None) -> Figure:
         """Each variant's GB/s, beside the measured roof."""
 
         def draw(
-            panel: Axes, own: pd.DataFrame, y: np.ndarray, look: dict[str, Any], pitch: float
+            made: Figure, panel: Axes, own: pd.DataFrame, y: np.ndarray, look: Look, pitch: float
         ) -> None:
-            panel.barh(y, own["gb_s"], 0.9 * pitch, color=look["color"])
+            bars = panel.barh(y, own["gb_s"], 0.8 * pitch, color=look["color"])
+            panel.plot(own["gb_s"], y, linestyle="", markersize=4.5, mec=INK, mew=0.4, **look)
+            made.name_bars(bars, figures.tooltips(own))
             flagged = own["above_roof"].to_numpy()
             for rate, place in zip(own["gb_s"][flagged], y[flagged], strict=True):
                 panel.annotate(
-                    "above the roof! ", (rate, place), ha="right", va="center", fontsize=7
+                    "above the roof!  ", (rate, place), ha="right", va="center", fontsize=7
                 )
 
         def finish(panel: Axes, part: pd.DataFrame) -> None:
-            roofs = self._bandwidths(part)
+            roofs = roofline.bandwidths(self._run, part)
             for rate, dashes in zip(roofs.values(), ("--", ":"), strict=False):
                 panel.axvline(rate, color=INK, linestyle=dashes, linewidth=1)
-            named = [f"{ROOF_TITLES[name]} {number(rate)}" for name, rate in roofs.items()]
-            panel.set_xlabel(f"GB/s (measured roof: {'; '.join(named) or 'none'})", fontsize=8.5)
+            named = [f"{roofline.roof_title(self._run, k)} {number(v)}" for k, v in roofs.items()]
+            panel.set_xlabel(f"GB/s (roof: {'; '.join(named) or 'none'})", fontsize=8.5)
 
-        return self._by_shape("Throughput", self._rows(mode).dropna(subset=["gb_s"]), draw, finish)
+        rows = self._rows(mode, problem).dropna(subset=["gb_s"])
+        return self._by_shape("Throughput", rows, draw, finish)
 
-    def _bandwidths(self, rows: pd.DataFrame) -> dict[str, float]:
-        roofs = self._run.roofs["value"]
-        drams = roofs.reindex(["dram_read", "dram_copy"]).dropna()
-        names = [drams.idxmax()] if len(drams) else []
-        if "l2" in set(rows["roof"]):
-            names.append("l2")
-        return {name: roofs[name] for name in names}
+    def roofline(
+        self, mode: Mode | None = None, *, problem: Names | None = None, label: Names | None = None
+    ) -> Figure:
+        """Each row's rate of operations against its operations per byte, under the roofs.
 
-    def roofline(self, mode: Mode | None = None) -> Figure:
-        """Each row's rate of operations against its operations per byte, under the roofs."""
-        title = "Roofline"
-        timed = self._rows(mode)
-        rows = timed[(timed["flops"] > 0) & (timed["bytes"] > 0)]
-        if rows.empty:
-            why = (
-                NO_ROWS
-                if timed.empty
-                else "The problem gives no flops, and they are never guessed."
-            )
-            return figures.empty(self._run, title, modes_of(timed), why)
-        made, (panel,) = figures.figure(self._run, title, modes_of(rows), height=4)
-        markers = dict(zip(rows["problem"].unique(), PROBLEM_MARKERS * len(rows), strict=False))
-        for (problem, name), own in rows.groupby(["problem", "variant"], sort=False):
-            look: Any = self._styles[name] | (
-                {"marker": markers[problem]} if len(markers) > 1 else {}
-            )
-            panel.plot(own["flops"] / own["bytes"], own["gflop_s"], linestyle="", alpha=0.8, **look)
-        self._draw_roofs(panel, rows)
-        figures.log_axis(panel, "x")
-        figures.log_axis(panel, "y")
-        panel.set_xlabel("operations per byte", fontsize=9)
-        panel.set_ylabel("GFLOP/s", fontsize=9)
-        hollow = {"color": INK, "fillstyle": "none"}
-        keys = [(str(problem), {"marker": marker, **hollow}) for problem, marker in markers.items()]
-        self._legend(made, rows, *(keys if len(keys) > 1 else []))
-        return made
+        label: the variants or shapes whose marks get a label; by default, the verdict's.
+        """
+        names = [label] if isinstance(label, str) else None if label is None else list(label)
+        known = [*self._run.variants(), *self._run.checked_names("shape", None)]
+        for name in (name for name in names or () if name not in known):
+            raise unknown("variant or shape", name, known)
+        return roofline.roofline(self._run, self._rows(mode, problem), names)
 
-    def _draw_roofs(self, panel: Axes, rows: pd.DataFrame) -> None:
-        roofs = self._run.roofs["value"]
-        intensity = rows["flops"] / rows["bytes"]
-        units = dict.fromkeys(
-            each.unit(name) for each in self._run.entries for name in each.variants
-        )
-        peaks = {unit: roofs[unit] for unit in units if unit in roofs}
-        bandwidths = self._bandwidths(rows)
-        top = max(peaks.values(), default=np.inf)
-        ridges = [peak / rate for peak in peaks.values() for rate in bandwidths.values()]
-        left, right = min([intensity.min(), *ridges]) / 2, max([intensity.max(), *ridges]) * 3
-        text: dict[str, Any] = {"fontsize": 8.5, "color": INK, "textcoords": "offset points"}
-        for (name, rate), dashes in zip(bandwidths.items(), ("-", ":"), strict=False):
-            x = np.array([left, min(top / rate, right)])
-            panel.plot(x, rate * x, color=INK, linestyle=dashes, linewidth=1.2)
-            middle = x[0] ** 0.25 * x[1] ** 0.75
-            label = f"{ROOF_TITLES[name]}, {number(rate)} GB/s"
-            above = name == "l2"
-            side = {"xytext": (-8, 4), "ha": "right"} if above else {"xytext": (6, -10)}
-            panel.annotate(label, (middle, rate * middle), **side, **text)
-        for unit, peak in peaks.items():
-            start = peak / max(bandwidths.values(), default=peak / left)
-            panel.plot([start, right], [peak, peak], color=INK, linewidth=1.2)
-            label = literal(f"{ROOF_TITLES.get(unit, unit)}, {number(peak)} GFLOP/s")
-            panel.annotate(label, (right, peak), xytext=(0, 4), ha="right", **text)
+    def sweep(
+        self,
+        key: str,
+        column: str = "median_us",
+        mode: Mode | None = None,
+        *,
+        problem: Names | None = None,
+    ) -> Figure:
+        """A column of the frame against a shape key, a grid parameter, "bytes" or "flops"."""
+        return sweep_plot.sweep(self._run, self._rows(mode, problem, wide=True), key, column)
 
-    def modes(self) -> Figure:
+    def modes(self, *, problem: Names | None = None) -> Figure:
         """Each variant's time in every mode, with a panel for each shape."""
         title = "Time per launch in each mode"
         rows = self._run.frame.query("status == 'ok'")
+        rows = rows[rows["problem"].isin(self._run.checked_names("problem", problem))]
         if rows.empty:
             return figures.empty(self._run, title, "", NO_ROWS)
+        most_shapes = max(MOST_MODE_PANELS // rows["problem"].nunique(), 1)
+        rows, left_out = crowding.thinned(rows, most_shapes, most_variants=10)
+        looks = figures.distinct_styles(self._run, rows["variant"].unique())
         cases = list(rows.groupby(["problem", "shape"], sort=False))
-        made, panels = figures.figure(self._run, title, "", len(cases), 2.8)
+        description = figures.described(self._run, title, "", left_out)
+        made, panels = figures.blank(description, len(cases), 2.8)
         modes = modes_of(rows).split(", ")
         for panel, ((problem, shape), part) in zip(panels, cases, strict=True):
             width = 0.8 / part["variant"].nunique()
             for at, (name, own) in enumerate(part.groupby("variant", sort=False)):
                 x = own["mode"].map(modes.index) - 0.4 + (at + 0.5) * width
-                bars = panel.bar(
-                    x, own["median_us"], 0.95 * width, color=self._styles[name]["color"]
-                )
+                bars = panel.bar(x, own["median_us"], 0.95 * width, color=looks[name]["color"])
+                panel.plot(x, own["median_us"], linestyle="", ms=4, mec=INK, mew=0.4, **looks[name])
+                made.name_bars(bars, figures.tooltips(own))
                 times = [number(us) for us in own["median_us"]]
                 upright = 90 if width < 0.2 else 0
-                panel.bar_label(bars, times, fontsize=8, padding=2, rotation=upright)
-            panel.margins(y=0.12)
+                panel.bar_label(bars, times, fontsize=8, padding=4, rotation=upright)
+            panel.margins(y=0.15)
             panel.set_xticks(range(len(modes)), modes)
             panel.grid(axis="x", visible=False)
             panel.set_ylabel("µs", fontsize=9)
-            panel.set_title(literal(f"{problem}, {shape}"), loc="left", fontsize=10, color=INK)
-        self._legend(made, rows)
+            figures.name_panel(panel, f"{problem}, {shape}")
+        figures.legend(made, figures.variant_keys(rows, looks))
         return made
 
-    def noise(self, mode: Mode | None = None) -> Figure:
+    def noise(self, mode: Mode | None = None, *, problem: Names | None = None) -> Figure:
         """Every sample against its row's median, in the order of the rounds."""
         title = "Noise: each sample against its row's median"
-        rows = self._rows(mode)
-        samples = self._run.samples.merge(rows[[*KEY, "clock", "median_us"]], on=[*KEY, "clock"])
-        if samples.empty:
+        rows = self._rows(mode, problem)
+        if rows.empty:
             return figures.empty(self._run, title, "", NO_ROWS)
+        rows, left_out = crowding.thinned(rows, len(rows), most_variants=24)
+        rows = rows[[*KEY, "clock", "median_us"]].assign(tooltip=figures.tooltips(rows))
+        samples = self._run.samples.merge(rows, on=[*KEY, "clock"])
         samples["off"] = 100 * (samples["us"] / samples["median_us"] - 1)
         limit = max(float(samples["off"].abs().quantile(0.995)), 1.0)
+        samples["y"] = samples["off"].clip(-limit, limit)  # Outliers are drawn on the edge.
         groups = list(samples.groupby("variant", sort=False))
-        made, panels = figures.figure(self._run, title, modes_of(rows), len(groups), 1.5, 3)
-        for panel, (name, own) in zip(panels, groups, strict=True):
-            # Outliers are drawn on the edge rather than left out.
-            off = own["off"].clip(-limit, limit)
-            colour = self._styles[name]["color"]
-            panel.plot(own["round"], off, ".", markersize=3, alpha=0.6, color=colour)
-            panel.set_ylim(-1.1 * limit, 1.1 * limit)
-            panel.set_title(literal(str(name)), loc="left", fontsize=9, color=INK)
-        made.supxlabel("round", fontsize=9)
-        made.supylabel("% from the median", fontsize=9)
+        description = figures.described(self._run, title, modes_of(rows), left_out)
+        made, (panel,) = figures.blank(description, height=0.6 + 0.3 * max(len(groups), 3))
+        looks = figures.distinct_styles(self._run, rows["variant"].unique())
+        for at, (name, own) in enumerate(groups):
+            height = at - 0.35 + 0.7 * own["round"] / max(own["round"].max(), 1)
+            dots: dict[str, Any] = {"ms": 3, "alpha": 0.6, "color": looks[name]["color"]}
+            panel.plot(own["y"], height, ".", rasterized=True, **dots)
+            far = own.loc[own["off"].abs().nlargest(NAMED_OUTLIERS).index]
+            texts = far["tooltip"] + far["off"].map("; this sample is {:+.1f}% off".format)
+            made.name_points(panel, far["y"], height[far.index], texts)
+        _bands(panel, [literal(name, LABEL_LETTERS) for name, _ in groups])
+        panel.set_xlabel("% from the median (within a band, later rounds are lower)", fontsize=9)
         return made
+
+
+def _wrapped(shape: str) -> list[str]:
+    """A shape's label, in at most three lines."""
+    words = shape.split()
+    lines = [words] if len(shape) < 22 else np.array_split(words, min(len(words), 3))
+    return [literal(" ".join(line), LABEL_LETTERS // 2 + 8) for line in lines]
+
+
+def _bands(panel: Axes, labels: list[str]) -> None:
+    panel.set_yticks(range(len(labels)), labels)
+    panel.tick_params(axis="y", length=0)
+    panel.set_ylim(len(labels) - 0.5, -0.5)
+    panel.grid(axis="y", visible=False)
+    for band in range(1, len(labels), 2):
+        panel.axhspan(band - 0.5, band + 0.5, color="#f5f5f5", linewidth=0, zorder=0)
+
+
+def _speedups(made: Figure, panel: Axes, rows: pd.DataFrame, y: np.ndarray, look: Look) -> None:
+    spans = [rows["speedup"] - rows["speedup_low"], rows["speedup_high"] - rows["speedup"]]
+    widths = np.nan_to_num(np.array(spans, float))
+    panel.errorbar(rows["speedup"], y, xerr=widths, linestyle="", markersize=5, **look)
+    made.name_points(panel, rows["speedup"], y, figures.tooltips(rows))
+
+
+def _speedup_axis(panel: Axes, rival: str) -> None:
+    panel.axvline(1, color=GREY, linewidth=1.2)
+    panel.update_datalim([(0.95, 0), (1.05, 0)])
+    figures.log_axis(panel, "x", "×")
+    panel.set_xlabel(
+        f"speedup over {literal(rival, LABEL_LETTERS)} (right is faster)", fontsize=8.5
+    )

@@ -1,6 +1,7 @@
 """`pk.Run`: a run that displays itself. Every table and plot is a pure function of its records."""
 
 import os
+from dataclasses import dataclass, field
 
 from perfkit.report import sections
 from perfkit.report.markup import Block, comment
@@ -11,11 +12,14 @@ from perfkit.runs.versus import Versus
 from perfkit.spec import Mode
 
 
+@dataclass(frozen=True, repr=False)
 class DisplayedVersus(Versus):
-    """In a notebook, it shows as a table."""
+    """In a notebook, it shows as a table. `run` is the run that it came from."""
+
+    run: RunData = field(kw_only=True)
 
     def _repr_html_(self) -> str:
-        return sections.versus(self)._repr_html_()
+        return sections.versus(self, self.run)._repr_html_()
 
 
 class Run(RunData):
@@ -30,7 +34,7 @@ class Run(RunData):
         return sections.Sections(self)
 
     def versus(self, variant: Names, other: Names, mode: Mode | None = None) -> DisplayedVersus:
-        return DisplayedVersus(**vars(super().versus(variant, other, mode)))
+        return DisplayedVersus(**vars(super().versus(variant, other, mode)), run=self)
 
     def markdown(self) -> str:
         """The verdict and the table, cut to fit a pull request's comment."""

@@ -1,27 +1,32 @@
 """`run.section`: the parts of a report, in the order that a report has them."""
 
-from collections.abc import Mapping
+import html
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from perfkit.report import verdicts, warnings
-from perfkit.report.markup import NOTHING, Block, bullets, fold, number, say, table
+from perfkit.report.losses import losses
+from perfkit.report.markup import NOTHING, Block, bullets, fold, number, printable, say, table
 from perfkit.report.plots import Plots
-from perfkit.runs.data import RunData
-from perfkit.runs.versus import Versus
-from perfkit.spec import GPU_MODES
+from perfkit.report.source import Listings
+from perfkit.report.verdicts import percent, ratio_text
+from perfkit.runs.data import Names, RunData
+from perfkit.runs.frame import KEY
+from perfkit.runs.versus import WORDS, Versus
+from perfkit.spec import GPU_MODES, Mode
 
 Row = Mapping[str, Any]
 LAUNCH_FACTS = ("blocks", "threads", "registers", "local_bytes")
-
-
-def _ratio(row: Row) -> str:
-    if pd.isna(row["speedup"]):
-        return NOTHING
-    if row["verdict"] == "baseline":
-        return "1×"
-    return f"{row['speedup']:.2f}× ({row['speedup_low']:.2f}–{row['speedup_high']:.2f})"
+MOST_ANSWERED = 3
+MODE_MEANINGS = {
+    "cold": "Cold times are the GPU's own, with the data in DRAM.",
+    "warm": "Warm times are the GPU's own, with the data in its cache where they fit.",
+    "batched": "Batched times are the host's, for launches in a loop.",
+    "solo": "Solo times are the host's, for one call and its wait.",
+}
 
 
 def _mode(row: Row) -> str:
@@ -29,20 +34,28 @@ def _mode(row: Row) -> str:
 
 
 def _share(row: Row) -> str:
-    if pd.isna(row["roof_share"]):
-        return NOTHING
-    return f"{row['roof_share']:.0%}" + (" (above the roof!)" if row["above_roof"] else "")
+    return percent(row["roof_share"]) + (" (above the roof!)" if row["above_roof"] else "")
 
 
-def versus(found: Versus) -> Block:
+def _escaped(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _warnings(texts: Iterable[str]) -> Block:
+    return sum((say(text, "warning") for text in texts), Block())
+
+
+def versus(found: Versus, run: RunData) -> Block:
+    shares = run.frame.set_index(KEY)["roof_share"].to_dict()
     rows = (
         {
             **{name: row[name] for name in ("problem", "shape", "variant")},
             "µs": row["median_us"],
+            "of roof": percent(shares.get(tuple(row[name] for name in KEY))),
             "against": row["other"],
             "its µs": row["other_us"],
-            "speedup": _ratio(row),
-            "verdict": row["verdict"],
+            "speedup": ratio_text(row),
+            "verdict": WORDS[row["verdict"]] or NOTHING,
         }
         for row in found.frame.to_dict("records")
     )
@@ -58,30 +71,66 @@ class Sections:
         self._headlines = run.frame[run.frame["headline"]]
 
     def summary(self, every_mode: bool = False, most: int | None = None) -> Block:
-        return self.provenance() + self.verdict() + self.table(every_mode, most)
+        run = self._run
+        findings = _warnings(warnings.leading(run)) + self.verdict() + self.table(every_mode, most)
+        return findings + _warnings(warnings.following(run)) + say(self._origin(), "note")
+
+    def answer(self, text: str = "", /, **values: object) -> Block:
+        """A report's opening, after any warning that changes it. The arguments are as for `say`.
+
+        Without `text`, it says in a sentence for each problem what is fastest.
+        """
+        if not text:
+            problems = [rows for _, rows in self._headlines.groupby("problem", sort=False)]
+            text = " ".join(map(verdicts.plain_answer, problems[:MOST_ANSWERED]))
+        said = say(text or "Nothing was measured.", "answer", **values)
+        return _warnings(warnings.leading(self._run)) + said + self.caveat()
 
     def caveat(self) -> Block:
         """Nothing, unless ranks shared a card. Then it belongs under every table."""
         return say(text, "note") if (text := verdicts.caveat(self._run)) else Block()
 
     def provenance(self) -> Block:
-        """Where and when it was recorded, and every reason for doubt."""
+        """Where and when it was recorded, what its modes mean, and every reason for doubt."""
+        used = set(self._headlines["mode"])
+        meanings = [text for mode, text in MODE_MEANINGS.items() if mode in used]
+        origin = say(" ".join([self._origin(), *meanings]), "note")
+        return origin + _warnings(warnings.warnings(self._run))
+
+    def _origin(self) -> str:
         info = self._run.info
-        when = (
-            str(info.get("started") or "an unknown date")
-            .replace("T", " at ")
-            .replace("+00:00", " UTC")
-        )
+        started = str(info.get("started") or "an unknown date")
+        when = started.replace("T", " at ").replace("+00:00", " UTC")
         commit = f", commit {info['commit']}" if info.get("commit") else ""
         where = f"Recorded on {self._run.card}" if info.get("card") else "Nothing was measured"
-        notes = (say(text, "warning") for text in warnings.warnings(self._run))
-        unknown = verdicts.unknown_staleness(self._run)
-        return sum(notes, say(f"{where}, {when}{commit}. {unknown}", "note"))
+        return f"{where}, {when}{commit}. {verdicts.unknown_staleness(self._run)}"
 
     def verdict(self) -> Block:
         """For each problem: the fastest variant, its worst shape, and its share of the roof."""
         problems = self._headlines.groupby("problem", sort=False)
-        return bullets((verdicts.verdict(problem, rows) for problem, rows in problems), "verdict")
+        found = [verdicts.verdict(problem, rows) for problem, rows in problems]
+        at = next((at for at, text in enumerate(found) if "With PDL" in text), None)
+        if at is not None:
+            found[at] = found[at].replace("With PDL", f"{verdicts.PDL} With PDL", 1)
+        return bullets(found, "verdict")
+
+    def times(self, mode: Mode | None = None) -> Block:
+        """A row for each case and a column for each variant: its µs, and its share of the roof."""
+        self._run.check_mode(mode)
+        chosen = self._frame[self._frame["mode"] == mode] if mode else self._headlines
+        cases: dict[tuple[str, str], dict[str, str]] = {}
+        names = dict.fromkeys(chosen["variant"], NOTHING)
+        for row in chosen.to_dict("records"):
+            share = f" ({percent(row['roof_share'])})" if pd.notna(row["roof_share"]) else ""
+            cells = cases.setdefault((row["problem"], row["shape"]), names.copy())
+            cells[row["variant"]] = number(row["median_us"]) + share
+        rows = [[*case, *cells.values()] for case, cells in cases.items()]
+        note = say(f"µs ({verdicts.modes_of(chosen)}), and the share of the roof.", "note")
+        return (
+            note
+            + table(pd.DataFrame(rows, columns=["problem", "shape", *names]), 1)
+            + self.caveat()
+        )
 
     def table(self, every_mode: bool = False, most: int | None = None) -> Block:
         """The headline rows, or all rows, with the reasons for those that have no time."""
@@ -91,12 +140,12 @@ class Sections:
                 **{name: row[name] for name in ("problem", "shape", "variant")},
                 "mode": _mode(row),
                 "µs": row["median_us"],
-                "GB/s": row["gb_s"],
                 "of roof": _share(row),
-                "speedup": _ratio(row),
+                "GB/s": row["gb_s"],
+                "speedup": ratio_text(row),
                 "verdict": row["status"]
                 if row["status"] != "ok"
-                else row["verdict"] or _why_none(row),
+                else WORDS[row["verdict"]] or _why_none(row),
             }
             for row in frame[:most].to_dict("records")
         )
@@ -133,8 +182,33 @@ class Sections:
         ]
 
     def variants(self) -> Block:
-        """What each variant's docstring says of it. One that every problem shares is told once."""
-        owners: dict[tuple[str, str], dict[str, None]] = {}
+        """What each variant's docstring says of it. In HTML, its source is folded under that."""
+        listings = Listings(self._run.sources)
+        markup = ""
+        rows = []
+        for group, variants in self._described().items():
+            if len(set(self._frame["problem"])) > 1:
+                markup += f"<p><strong>{_escaped(group)}</strong></p>"
+            for (name, label, about), problems in variants.items():
+                rows.append({"problem": group, "variant": label, "idea": about})
+                title = f"<strong>{_escaped(label)}</strong> {_escaped(about)}"
+                code = listings.of(name, problems).html
+                markup += f"<details><summary>{title}</summary>{code}</details>"
+        return replace(table(rows, group=1), html=markup) + self.caveat()
+
+    def source(self, variants: Names | None = None, *, problem: Names | None = None) -> Block:
+        """Each variant's recorded source, highlighted, with its path in the project."""
+        names = self._run.checked_names("variant", variants)
+        problems = self._run.checked_names("problem", problem)
+        listings = Listings(self._run.sources)
+        rows = self._frame[self._frame["problem"].isin(problems)]
+        present = [name for name in names if name in set(rows["variant"])]
+        folds = (fold(f"The source of {name}", listings.of(name, problems)) for name in present)
+        return sum(folds, Block())
+
+    def _described(self) -> dict[str, dict[tuple[str, str, str], list[str]]]:
+        """The variants' names, labels and ideas, grouped by the problems that share them."""
+        owners: dict[tuple[str, str, str], dict[str, None]] = {}
         for entry in self._run.entries:
             for name, each in entry.variants.items():
                 notes = ["baseline"] if name == entry.baseline else []
@@ -143,21 +217,13 @@ class Sections:
                 if each["prepared"]:
                     notes.append("with untimed preparation")
                 label = f"{name} ({', '.join(notes)})" if notes else name
-                owners.setdefault((label, each["about"]), {})[entry.problem] = None
+                owners.setdefault((name, label, each["about"]), {})[entry.problem] = None
         everyone = self._frame["problem"].nunique()
-        rows = [
-            {
-                "problem": "all" if 1 < len(users) == everyone else ", ".join(users),
-                "variant": label,
-                "idea": about,
-            }
-            for (label, about), users in owners.items()
-        ]
-        order = [row["problem"] for row in rows if row["problem"] != "all"] + ["all"]
-        return (
-            table(sorted(rows, key=lambda row: order.index(row["problem"])), group=1)
-            + self.caveat()
-        )
+        groups: dict[str, dict[tuple[str, str, str], list[str]]] = {}
+        for key, users in sorted(owners.items(), key=lambda item: len(item[1]) == everyone):
+            group = "all" if 1 < len(users) == everyone else ", ".join(users)
+            groups.setdefault(group, {})[key] = list(users)
+        return groups
 
     def correctness(self) -> Block:
         """Each variant's gates, with its worst error over its tolerance."""
@@ -203,6 +269,8 @@ class Sections:
             row: dict[str, Any] = dict(zip(("problem", "shape", "variant"), key, strict=True))
             for mode, us in by_mode["median_us"].items():
                 row[f"{mode} µs"] = number(us, " †" if mode in GPU_MODES and us < floor else "")
+            for mode in (each for each in modes if each in GPU_MODES):
+                row[f"{mode}, of roof"] = percent(by_mode["roof_share"][mode])
             rows.append(row | {f"{mode} GB/s": rate for mode, rate in by_mode["gb_s"].items()})
         if pd.isna(floor):
             note = "The dispatch floor needs the solo mode, which was not timed."
@@ -215,24 +283,11 @@ class Sections:
         return say(note) + table(rows, group=2) + self.caveat()
 
     def losses(self) -> Block:
-        """Where our kernels are behind the baseline or a peer, and what has no time."""
-        run = self._run
+        """Where kernels are behind the baseline or a peer, in any mode, and what has no time."""
         rows = self._headlines
-        behind = rows[(rows["verdict"] == "regressed") & (rows["role"] == "kernel")]
-        items = [
-            f"{row['variant']} is slower than {row['baseline']} "
-            f"at {row['problem']} {row['shape']}: {_ratio(row)}."
-            for row in behind.to_dict("records")
-        ]
-        against = run.versus(run.variants("kernel", pdl=False), run.variants("peer")).frame
-        for row in against[against["verdict"] != "improved"].to_dict("records"):
-            words = "is behind" if row["speedup_high"] < 1 else "is not clearly ahead of"
-            items.append(
-                f"At {row['problem']} {row['shape']}, our best without PDL, {row['variant']}, "
-                f"{words} {row['other']}: {_ratio(row)}, {row['verdict']}."
-            )
-        items += self._reasons(rows[~rows["faulty"]])
-        none = say("No kernel lost to its baseline or a peer, and none went untimed.")
+        items = [*losses(self._run), *self._reasons(rows[~rows["faulty"]])]
+        rivals = "the baseline or a peer" if self._run.variants("peer") else "the baseline"
+        none = say(f"No kernel lost to {rivals}, and none went untimed.")
         return (bullets(items) if items else none) + self.caveat()
 
     def appendix(self) -> Block:
@@ -281,7 +336,9 @@ class Sections:
             facts["clock"] = f"{min(clocks)} to {max(clocks)} MHz"
         facts["packages"] = ", ".join(f"{k} {v}" for k, v in (info.get("versions") or {}).items())
         roofs = self._run.roofs.iterrows()
-        facts["roofs"] = "; ".join(f"{name} {number(r['value'])} {r['unit']}" for name, r in roofs)
+        facts["roofs, measured up to ten minutes before"] = "; ".join(
+            f"{name} {number(r['value'])} {r['unit']}" for name, r in roofs
+        )
         for setting in ("rounds", "warmup", "seed"):
             facts[setting] = ", ".join(dict.fromkeys(str(e.sweep[setting]) for e in entries))
         facts["method version"] = str(info.get("method") or "")

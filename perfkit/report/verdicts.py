@@ -1,18 +1,21 @@
 """A run's findings in sentences. Every number and word of direction comes from its frame."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import pandas as pd
 
 from perfkit import stats
-from perfkit.report.markup import number
+from perfkit.report.markup import NOTHING, number
 from perfkit.runs.data import RunData
 from perfkit.runs.records import EMULATION
-from perfkit.spec import HEADLINE_MODES, shape_text
+from perfkit.runs.versus import interval_text
+from perfkit.spec import HEADLINE_MODES, MODES, shape_text
 
 NO_KEYS = shape_text({})
 ROOFS = {"dram_read": "DRAM", "dram_copy": "DRAM", "l2": "cache", "fp32": "FP32"}
 ROOFS |= {"fp64": "FP64", "tf32": "TF32"}
+PDL = "Programmatic dependent launch (PDL) lets a kernel start before the last one has ended."
 
 
 def listed(items: list[str], most: int = 4) -> str:
@@ -22,6 +25,28 @@ def listed(items: list[str], most: int = 4) -> str:
 
 def cases(rows: pd.DataFrame) -> list[str]:
     return list(dict.fromkeys(rows["variant"] + " at " + rows["problem"] + " " + rows["shape"]))
+
+
+def modes_of(rows: pd.DataFrame) -> str:
+    return ", ".join(mode for mode in MODES if mode in set(rows["mode"]))
+
+
+def ratio_text(row: Mapping[str, Any]) -> str:
+    if pd.isna(row["speedup"]):
+        return NOTHING
+    if row["verdict"] == "baseline":
+        return "1×"
+    if pd.isna(row["speedup_low"]):
+        return f"{row['speedup']:.2f}×"
+    return f"{row['speedup']:.2f}× ({row['speedup_low']:.2f}–{row['speedup_high']:.2f})"
+
+
+def percent(share: float) -> str:
+    return NOTHING if pd.isna(share) else f"{share:.0%}" if share >= 0.01 else f"{share:.2%}"
+
+
+def share_text(row: Mapping[str, Any]) -> str:
+    return f"{percent(row['roof_share'])} of the {ROOFS.get(row['roof'], row['roof'])} roof"
 
 
 def unexpected(run: RunData) -> list[str]:
@@ -75,18 +100,63 @@ def verdict(problem: str, rows: pd.DataFrame) -> str:
     return f"{problem}: {' '.join(parts)}"
 
 
+def plain_answer(rows: pd.DataFrame) -> str:
+    """One problem's verdict in a sentence, without intervals. `rows` are its headline rows."""
+    timed = rows[(rows["status"] == "ok") & (rows["role"] != "probe")]
+    if timed.empty:
+        return f"Nothing of {rows['problem'].iloc[0]} that can win was timed."
+    baseline = timed["baseline"].iloc[0]
+    best = _contender(timed, rows)
+    rated = rated_row(rows)
+    limit = "" if rated is None else f", and reaches {share_text(rated)}"
+    if best is not None and _wins(best):
+        return f"{best['variant'].iloc[0]} is {number(_mean(best))}× as fast as {baseline}{limit}."
+    own = timed[timed["variant"] == baseline]
+    if own.empty:
+        return f"The baseline, {baseline}, has no time, so there are no speedups."
+    if best is None:
+        return f"{baseline} takes {listed([number(us, ' µs') for us in own['median_us']])}{limit}."
+    return f"No variant is shown to beat {baseline}{limit.replace(', and', ', which', 1)}."
+
+
+def rated_row(rows: pd.DataFrame) -> pd.Series | None:
+    """The row whose share of the roof the verdict gives: the winner's, at its largest shape."""
+    timed = rows[(rows["status"] == "ok") & (rows["role"] != "probe")]
+    best = _contender(timed, rows) if len(timed) else None
+    if best is None or not _wins(best):
+        best = timed[timed["variant"] == timed["baseline"]]
+    rated = best.dropna(subset=["roof_share"])
+    return rated.loc[rated["bytes"].idxmax()] if len(rated) else None
+
+
+def _mode(timed: pd.DataFrame) -> str:
+    return next(mode for mode in HEADLINE_MODES if mode in set(timed["mode"]))
+
+
+def _rivals(timed: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+    """A variant that is wrong or suspect at one shape wins at none."""
+    rivals = timed[(timed["variant"] != timed["baseline"]) & timed["speedup"].notna()]
+    barred = rows[(rows["status"] == "failed") | rows["suspect"]]["variant"]
+    return rivals[~rivals["variant"].isin(barred)]
+
+
+def _contender(timed: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame | None:
+    rivals = _rivals(timed, rows)
+    return _best(rivals[(rivals["mode"] == _mode(timed)) & ~rivals["pdl"]])
+
+
+def _wins(own: pd.DataFrame) -> bool:
+    return bool((own["verdict"] == "improved").any()) and _mean(own) > 1
+
+
 def _ranking(timed: pd.DataFrame, rows: pd.DataFrame) -> Iterator[str]:
     baseline = timed["baseline"].iloc[0]
-    mode = next(mode for mode in HEADLINE_MODES if mode in set(timed["mode"]))
-    rivals = timed[(timed["variant"] != timed["baseline"]) & timed["speedup"].notna()]
-    # A variant that is wrong or suspect at one shape wins at none.
-    barred = rows[(rows["status"] == "failed") | rows["suspect"]]["variant"]
-    rivals = rivals[~rivals["variant"].isin(barred)]
+    mode = _mode(timed)
+    rivals = _rivals(timed, rows)
     here = rivals[rivals["mode"] == mode]
-    best = _best(here[~here["pdl"]])
-    if best is not None and (best["verdict"] == "improved").any() and _mean(best) > 1:
+    best = _contender(timed, rows)
+    if best is not None and _wins(best):
         yield f"{best['variant'].iloc[0]} is fastest, at {_speedup_text(best)}."
-        yield from _limit(best)
     else:
         own = timed[timed["variant"] == baseline]
         if best is not None:
@@ -97,7 +167,10 @@ def _ranking(timed: pd.DataFrame, rows: pd.DataFrame) -> Iterator[str]:
         else:
             times = listed([number(us, " µs") for us in own["median_us"]])
             yield f"{baseline} takes {times} ({mode})."
-        yield from _limit(own)
+    if (row := rated_row(rows)) is not None:
+        flag = ", which is suspect" if row["above_roof"] else ""
+        where = "" if row["shape"] == NO_KEYS else f" at {row['shape']}"
+        yield f"{row['variant']} reaches {share_text(row)}{where}{flag}."
     if (overlapped := _best(here[here["pdl"]])) is not None:
         yield f"With PDL, {overlapped['variant'].iloc[0]} is at {_mean(overlapped):.2f}×."
     for (name, other), own in rivals[rivals["mode"] != mode].groupby(
@@ -119,7 +192,7 @@ def _best(rows: pd.DataFrame) -> pd.DataFrame | None:
 def _speedup_text(own: pd.DataFrame) -> str:
     worst = own.loc[own["speedup"].idxmin()]
     against = f"{_mean(own):.2f}× the speed of {worst['baseline']}"
-    interval = f"{worst['speedup_low']:.2f} to {worst['speedup_high']:.2f}, {worst['verdict']}"
+    interval = interval_text(worst)
     if len(own) == 1:
         where = "" if worst["shape"] == NO_KEYS else f"{worst['shape']}, "
         return f"{against} ({where}{worst['mode']}; {interval})"
@@ -127,14 +200,3 @@ def _speedup_text(own: pd.DataFrame) -> str:
         f"{against} (geometric mean of {len(own)} shapes, {worst['mode']}); "
         f"its worst shape is {worst['shape']}, at {worst['speedup']:.2f}× ({interval})"
     )
-
-
-def _limit(own: pd.DataFrame) -> Iterator[str]:
-    rated = own.dropna(subset=["roof_share"])
-    if len(rated):
-        row = rated.loc[rated["bytes"].idxmax()]
-        roof = ROOFS.get(row["roof"], row["roof"])
-        flag = ", which is suspect" if row["above_roof"] else ""
-        share = f"{row['roof_share']:.0%} of the {roof} roof"
-        where = "" if row["shape"] == NO_KEYS else f" at {row['shape']}"
-        yield f"{row['variant']} reaches {share}{where}{flag}."

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import pandas as pd
+
 from perfkit.report.markup import number
 from perfkit.report.verdicts import cases, listed, precisions, unexpected
 from perfkit.runs.data import RunData
@@ -9,40 +11,70 @@ from perfkit.runs.data import RunData
 
 def doubts(run: RunData) -> Iterator[str]:
     """What disturbed the measuring."""
+    yield from _disturbances(run)
+    yield from _noise(run.frame)
+    yield from _throttling(run)
+
+
+def leading(run: RunData) -> Iterator[str]:
+    """The warnings that change the answer, and so come before it."""
+    frame = run.frame
+    yield from _disturbances(run)
+    yield from _noise(frame[frame["headline"]])
+    if found := unexpected(run):
+        yield f"{listed(found)}."
+    yield from _suspect(run)
+    if frame["stale"].any():
+        names = listed(list(frame[frame["stale"]]["variant"].unique()))
+        yield f"the code has changed since this was recorded, for {names}."
+    absent = frame[frame["reason"] == "not in the recording"]
+    if len(absent):
+        sweeps = (e.sweep for e in run.entries if e.problem in set(absent["problem"]))
+        has = list(dict.fromkeys(each["recorded"] for each in sweeps if "recorded" in each))
+        lacks = f"the recording lacks {len(absent)} of the rows asked for: {listed(cases(absent))}."
+        yield " ".join([lacks, *has[:3]])
+
+
+def following(run: RunData) -> Iterator[str]:
+    """The warnings that qualify the answer."""
+    yield from _noise(run.frame[~run.frame["headline"]])
+    yield from _throttling(run)
+    yield from _roofs(run)
+    yield from _kept(run)
+    yield from _weak_checks(run)
+
+
+def warnings(run: RunData) -> Iterator[str]:
+    """Every reason not to take the numbers at their word."""
+    yield from leading(run)
+    yield from following(run)
+
+
+def _disturbances(run: RunData) -> Iterator[str]:
     if not run.complete:
         yield "this run is incomplete: it was cut off."
+    if others := max((entry.conditions.get("others") or 0 for entry in run.entries), default=0):
+        yield f"{others} other process{'es were' if others > 1 else ' was'} using the card."
+
+
+def _throttling(run: RunData) -> Iterator[str]:
+    """It slows all variants of a round alike, so it moves times more than it moves speedups."""
     throttled = [entry for entry in run.entries if entry.conditions.get("throttled")]
     if throttled:
         reasons = sorted({why for entry in throttled for why in entry.conditions["throttled"]})
         where = listed([f"{entry.problem} {entry.text}" for entry in throttled])
         yield f"the card was throttled ({', '.join(reasons)}) during {where}."
-    if others := max((entry.conditions.get("others") or 0 for entry in run.entries), default=0):
-        yield f"{others} other process{'es were' if others > 1 else ' was'} using the card."
-    if len(noisy := run.frame[run.frame["noisy"]]):
+
+
+def _noise(rows: pd.DataFrame) -> Iterator[str]:
+    if len(noisy := rows[rows["noisy"]]):
         yield (
             f"the {' and '.join(noisy['mode'].unique())} times of {listed(cases(noisy))} are too "
             "noisy to be read. Measure again on a quieter machine, or with more rounds."
         )
 
 
-def warnings(run: RunData) -> Iterator[str]:
-    """Reasons not to take the numbers at their word."""
-    frame = run.frame
-    yield from doubts(run)
-    if found := unexpected(run):
-        yield f"{listed(found)}."
-    yield from _roofs(run)
-    yield from _kept(run)
-    if frame["stale"].any():
-        names = listed(list(frame[frame["stale"]]["variant"].unique()))
-        yield f"the code has changed since this was recorded, for {names}."
-    absent = frame[frame["reason"] == "not in the recording"]
-    if len(absent):
-        yield f"the recording lacks {len(absent)} of the rows asked for: {listed(cases(absent))}."
-    yield from _weak_checks(run)
-
-
-def _roofs(run: RunData) -> Iterator[str]:
+def _suspect(run: RunData) -> Iterator[str]:
     frame = run.frame
     if len(suspect := frame[frame["suspect"]]):
         yield (
@@ -51,6 +83,10 @@ def _roofs(run: RunData) -> Iterator[str]:
             "cache, or the operation needs fewer bytes than its inputs and outputs hold, as a "
             "gather does. In that last case, declare the true count with bytes=."
         )
+
+
+def _roofs(run: RunData) -> Iterator[str]:
+    frame = run.frame
     if len(others := frame[frame["above_roof"] & ~frame["suspect"]]):
         yield (
             f"a rate above the measured roof, for {listed(cases(others))}. Either the cost model "
@@ -63,14 +99,14 @@ def _kept(run: RunData) -> Iterator[str]:
     kept = {name: record for entry in run.entries for name, record in entry.kept.items()}
     if kept and (run.frame["clock"] == "flushed").any():
         arrays = [
-            f"{name} ({number(record['bytes'] / 1e6, ' MB')}, such as `{record['name']}`)"
+            f"{name} ({number(record['bytes'] / 1e6, ' MB')}, such as {record['name']})"
             for name, record in kept.items()
         ]
         yield (
             f"arrays that a variant keeps on the card cannot rotate, and would stay in L2: "
-            f"{listed(arrays)}. So `cold` timed single launches, each after a flush. Those "
+            f"{listed(arrays)}. So the cold mode timed single launches, each after a flush. Those "
             "times include a few µs of overhead, which brings speedups closer to 1. To avoid it, "
-            "pass the arrays as inputs, return them from `prepare`, or give pk.bench the module."
+            "pass the arrays as inputs, return them from prepare(), or give pk.bench the module."
         )
 
 
@@ -97,7 +133,7 @@ def _weak_checks(run: RunData) -> Iterator[str]:
     if fixed := [entry.problem for entry in run.entries if entry.case.get("same_draws")]:
         yield (
             f"the inputs of {listed(list(dict.fromkeys(fixed)))} are a single draw: they are ready "
-            "tensors, or do not depend on `rng`. So the gate cannot see a remembered answer, or a "
+            "tensors, or do not depend on rng. So the gate cannot see a remembered answer, or a "
             "fault that only other values show."
         )
     if captured := [entry.problem for entry in run.entries if entry.case.get("unjudged_grads")]:

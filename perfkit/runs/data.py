@@ -26,6 +26,7 @@ from perfkit.runs.records import (
 )
 from perfkit.runs.schema import kind_of
 from perfkit.runs.versus import Versus, versus
+from perfkit.runs.wide import wide
 from perfkit.spec import MODES, Mode, Role, shape_text
 
 Names = str | Iterable[str]
@@ -76,6 +77,10 @@ class RunData:
         """A row for each problem, shape, variant and mode."""
         return frames.rows_frame(self.entries, self.roofs["value"].to_dict(), self._cache_bytes)
 
+    def wide(self) -> pd.DataFrame:
+        """`frame`, with a column for each shape key and for each parameter that `grid` set."""
+        return wide(self.frame, self.entries)
+
     @functools.cached_property
     def samples(self) -> pd.DataFrame:
         """Every sample of the rows that are `ok`, in the order they were taken."""
@@ -111,15 +116,19 @@ class RunData:
             if "observed" in gate
         }
 
-    def variants(self, role: Role | None = None, pdl: bool | None = None) -> list[str]:
-        """The variants' names, or those with this role and this use of PDL."""
+    def variants(
+        self, role: Role | None = None, pdl: bool | None = None, among: Names | None = None
+    ) -> list[str]:
+        """The variants' names, or those with this role and this use of PDL, or `among` these."""
         names = (
             name
             for entry in self.entries
             for name, each in entry.variants.items()
             if role in (None, each["role"]) and pdl in (None, each["pdl"])
         )
-        return list(dict.fromkeys(names))
+        found = dict.fromkeys(names)
+        wanted = found if among is None else [among] if isinstance(among, str) else among
+        return [name for name in wanted if name in found]
 
     def checked_names(
         self, kind: Literal["problem", "shape", "variant", "mode"], given: Names | None
@@ -197,10 +206,13 @@ class RunData:
             return shape
         return next((e.text for e in self.entries if e.shape == shape), shape_text(shape))
 
-    def pivot(self, column: str = "median_us", mode: Mode | None = None) -> pd.DataFrame:
+    def pivot(
+        self, column: str = "median_us", mode: Mode | None = None, variants: Names | None = None
+    ) -> pd.DataFrame:
         """A column of `frame`, with a row for each shape by its keys, and one column a variant.
 
         Without a `mode`, rows use their headline mode. With several problems, the name leads.
+        `variants` picks the columns. One that this run lacks is empty.
         """
         self.check_mode(mode)
         if column not in self.frame:
@@ -209,7 +221,7 @@ class RunData:
         values = dict(zip(frame.set_index(frames.KEY[:3]).index, frame[column], strict=True))
         cases = {(e.problem, e.text): e.shape for e in self.entries}
         several = len({problem for problem, _ in cases}) > 1
-        names = self.variants()
+        names = [variants] if isinstance(variants, str) else list(variants or self.variants())
         keys = pd.DataFrame(
             [{"problem": p} | s if several or not s else s for (p, _), s in cases.items()],
             dtype=object,

@@ -21,6 +21,9 @@ NUMBERS = [
     *("speedup", "speedup_low", "speedup_high", "samples", "launches", "copies"),
     *("error_ratio", "max_error", "differing"),
 ]
+# A notebook shows only the first ten columns of a wide table, so these lead.
+LEADING = [*KEY, "status", "median_us", "roof_share", "speedup", "verdict", "gb_s"]
+COLUMNS = list(dict.fromkeys([*LEADING, *TEXTS, *FLAGS, *NUMBERS]))
 SAMPLE_COLUMNS = [*KEY, "clock", "block", "round", "us"]
 BANDWIDTHS = (*DRAM_ROOFS, "l2")
 # A row is noisy if the ends of its median's interval are this many times apart, or if its speedup
@@ -53,7 +56,7 @@ def rows_frame(
                 key = entry.problem, entry.text, variant, mode
                 rows.pop(key, None)
                 rows[key] = row
-    frame = pd.DataFrame(list(rows.values()), columns=[*KEY, *TEXTS, *FLAGS, *NUMBERS])
+    frame = pd.DataFrame(list(rows.values()), columns=COLUMNS)
     for name in (*KEY, *TEXTS):  # Even an empty column must be text, to be added to others.
         frame[name] = frame[name].astype(object).where(frame[name].notna(), "").astype(str)
     frame[FLAGS] = frame[FLAGS].eq(True)

@@ -58,12 +58,15 @@ class VariantRecord(TypedDict):
     limits: NotRequired[dict[str, str]]
     unit: NotRequired[Unit]
     prepared: bool
+    grid: NotRequired[dict[str, Any]]
     fingerprint: str
     stale: NotRequired[bool]
     unknown: NotRequired[str]
 
 
 class SweepRecord(TypedDict):
+    """A replay that lacks some of its rows adds `recorded`, which says what the recording has."""
+
     record: Literal["sweep"]
     problem: str
     unit: Unit
@@ -77,6 +80,7 @@ class SweepRecord(TypedDict):
     seed: Annotated[int, checks.is_seed]
     shapes: list[Shape]
     variants: Annotated[list[VariantRecord], bool]
+    recorded: NotRequired[str]
 
 
 class SourceRecord(TypedDict):

@@ -14,6 +14,9 @@ COLUMNS = [
     *("problem", "shape", "mode", "variant", "other", "median_us", "other_us"),
     *("speedup", "speedup_low", "speedup_high", "verdict"),
 ]
+# Prose and tables say this for each verdict, since a rival that is slower has not regressed.
+WORDS = {"improved": "faster", "regressed": "slower", "within-noise": "within noise"}
+WORDS |= {"inconclusive": "inconclusive", "baseline": "baseline", "": ""}
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +38,11 @@ class Versus:
             return pd.Series(dict.fromkeys(COLUMNS, math.nan))
         return self.frame.loc[self.frame["speedup"].idxmin()]
 
+    @property
+    def best(self) -> pd.Series:
+        """The row with the highest speedup. With no rows, its values are NaN."""
+        return self.worst if self.frame.empty else self.frame.loc[self.frame["speedup"].idxmax()]
+
     def __str__(self) -> str:
         if self.frame.empty:
             return "no shape has times for both sides"
@@ -42,7 +50,7 @@ class Versus:
         count = len(self.frame)
         modes = ", ".join(dict.fromkeys(self.frame["mode"]))
         where = f"{worst['problem']} {worst['shape']}"
-        interval = f"{worst['speedup_low']:.2f} to {worst['speedup_high']:.2f}, {worst['verdict']}"
+        interval = interval_text(worst)
         left_out = f"; {len(self.missing)} more could not be compared" if self.missing else ""
         if self.emulated:
             modes += ", emulated on one card"
@@ -54,6 +62,12 @@ class Versus:
         )
 
     __repr__ = __str__
+
+
+def interval_text(row: pd.Series) -> str:
+    if pd.isna(row["speedup_low"]):
+        return "no interval"
+    return f"{row['speedup_low']:.2f} to {row['speedup_high']:.2f}, {WORDS[row['verdict']]}"
 
 
 def versus(

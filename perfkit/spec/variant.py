@@ -60,6 +60,7 @@ class Variant:
     bytes(**shape, **inputs): what a probe moves.
     faulty: it is an example of a fault, so passing the gate is the error.
     about: what reports say of it; by default the function's docstring.
+    grid: the values that `pk.grid` chose for it, which the run records.
     """
 
     fn: Callable[..., Any]
@@ -77,6 +78,9 @@ class Variant:
     bytes: Callable[..., float] | None = None
     faulty: bool = False
     about: str = field(default="", metadata={"fingerprint": False})
+    grid: Mapping[str, object] = field(
+        default_factory=dict, hash=False, metadata={"fingerprint": False}
+    )
 
     def __post_init__(self) -> None:
         require(callable(self.fn), f"A variant must be a function, not {self.fn!r}.")
@@ -185,5 +189,6 @@ def grid(variant: Variant | Callable[..., Any], **axes: Iterable[object]) -> lis
         if isinstance(base.fn, Adapter):
             changes |= base.fn.settings_for(chosen) or {}
         label = ", ".join(f"{axis}={value}" for axis, value in chosen.items())
+        changes["grid"] = {**base.grid, **chosen}
         found.append(dataclasses.replace(base, name=f"{base.name}({label})", **changes))
     return found
