@@ -27,8 +27,10 @@ if TYPE_CHECKING:
     from perfkit.frontends.cuda_variant import cuda_kernel
     from perfkit.frontends.torch_compile import torch_compile
     from perfkit.harness.compare import compare, launch_once
+    from perfkit.harness.tuning.tune import tune
     from perfkit.project.study import Study
     from perfkit.report.run import Run, load
+    from perfkit.spec.options import Explain
     from perfkit.spec.problem import Output, Problem
     from perfkit.spec.tolerance import Tolerance
     from perfkit.spec.variant import Scratch, Variant, grid
@@ -37,6 +39,8 @@ else:
     _HOMES = {
         "catalog": ("builtin", "builtins"),
         "harness.compare": ("compare", "launch_once"),
+        "harness.tuning.tune": ("tune",),
+        "spec.options": ("Explain",),
         "spec.problem": ("Output", "Problem"),
         "project.study": ("Study",),
         "spec.tolerance": ("Tolerance",),
@@ -60,6 +64,7 @@ else:
 __all__ = [
     "DeviceError",
     "Error",
+    "Explain",
     "Output",
     "Problem",
     "RequirementError",
@@ -80,4 +85,5 @@ __all__ = [
     "launch_once",
     "load",
     "torch_compile",
+    "tune",
 ]

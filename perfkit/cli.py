@@ -16,6 +16,7 @@ from pathlib import Path
 from perfkit.errors import Error, UsageError
 
 FORMATS = ("table", "csv", "markdown")
+EXPLAIN = "also say why each variant is slow, from a trace and hardware counters"
 
 
 def percent(text: str) -> float:
@@ -39,6 +40,7 @@ def parser() -> argparse.ArgumentParser:
     add("-p", action="append", default=[], metavar="NAME=VALUE", help="set a parameter")
     add("-f", type=Path, metavar="PARAMETERS.yaml", help="set parameters from a file")
     add("--quick", action="store_true", help="few rounds at each problem's first shape")
+    add("--explain", action="store_true", help=EXPLAIN)
     add("--out", type=Path, metavar="DIR", help="write here instead")
     add("--gpu", type=int, metavar="N", help="measure on this card, counted from 0")
     source = report.add_mutually_exclusive_group().add_argument
@@ -55,6 +57,7 @@ def parser() -> argparse.ArgumentParser:
         "--bytes", type=float, metavar="N", help="the true traffic, if inputs are read only in part"
     )
     add("--flops", type=float, metavar="N", help="the true count, if PyTorch's is wrong")
+    add("--explain", action="store_true", help=EXPLAIN)
     add("--save", type=Path, metavar="RUN", help="also write a run file")
 
     add = command("show", "print a run file").add_argument
@@ -121,7 +124,8 @@ def _run(given: argparse.Namespace) -> int:
     if given.command == "bench":
         from perfkit.frontends.task_files import bench_task
 
-        settings = {name: getattr(given, name) for name in ("tolerance", "bytes", "flops", "save")}
+        names = "tolerance", "bytes", "flops", "save", "explain"
+        settings = {name: getattr(given, name) for name in names}
         return bench_task(given.task, given.solutions, given.device, given.eval, **settings)
     if given.command == "report":
         from perfkit.project import parameters
@@ -129,7 +133,8 @@ def _run(given: argparse.Namespace) -> int:
 
         if given.gpu is not None and not given.recorded:
             _pick_card(given.gpu)
-        flags = {name: getattr(given, name) for name in ("quick", "recorded", "stale", "out")}
+        names = "quick", "recorded", "stale", "out", "explain"
+        flags = {name: getattr(given, name) for name in names}
         return report(Request(given.notebooks, parameters.gather(given.f, given.p), **flags))
     from perfkit.project import review
 

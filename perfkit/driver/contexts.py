@@ -158,21 +158,24 @@ def card() -> Card:
     return _card(int(_device()))
 
 
+def attribute(name: str, number: int | None = None) -> int:
+    """One of the driver's `CU_DEVICE_ATTRIBUTE_` values, of the card of that number or this one."""
+    device = check(cu.cuDeviceGet(ordinal() if number is None else number))
+    key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(cu.cuDeviceGetAttribute(key, device)))
+
+
 @functools.cache
 def _card(ordinal: int) -> Card:
     device = check(cu.cuDeviceGet(ordinal))
-
-    def attribute(name: str) -> int:
-        key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(check(cu.cuDeviceGetAttribute(key, device)))
-
+    major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}", ordinal) for part in ("MAJOR", "MINOR"))
     version = check(cu.cuDriverGetVersion())
     return Card(
         kind="gpu",
         name=check(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode().strip(),
-        arch=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
-        processors=attribute("MULTIPROCESSOR_COUNT"),
-        cache_bytes=attribute("L2_CACHE_SIZE"),
+        arch=10 * major + minor,
+        processors=attribute("MULTIPROCESSOR_COUNT", ordinal),
+        cache_bytes=attribute("L2_CACHE_SIZE", ordinal),
         memory_bytes=int(check(cu.cuDeviceTotalMem(device))),
         driver=f"CUDA {version // 1000}.{version % 1000 // 10}",
     )

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, NewType
 import numpy as np
 
 from perfkit.driver.api import SUCCESS, check, cu
+from perfkit.driver.contexts import attribute
 from perfkit.driver.streams import Work
 from perfkit.driver.tensor_maps import TensorMap
+from perfkit.errors import UnsupportedError
 
 # This is the driver's CUfunction.
 Function = NewType("Function", object)
@@ -29,7 +31,12 @@ def load_function(cubin: bytes, entry: str, shared_bytes: int) -> Function:
     function = check(cu.cuModuleGetFunction(module, entry.encode()))
     if shared_bytes:
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        check(cu.cuFuncSetAttribute(function, limit, shared_bytes))
+        if cu.cuFuncSetAttribute(function, limit, shared_bytes)[0] != SUCCESS:
+            most = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+            raise UnsupportedError(
+                f"it needs {shared_bytes:,} bytes of dynamic shared memory, "
+                f"and a block has at most {most:,} in all"
+            )
     return Function(function)
 
 

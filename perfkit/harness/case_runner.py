@@ -13,7 +13,7 @@ from perfkit.harness.check.gate import CheckedVariant, Gate, check_edge_case
 from perfkit.harness.check.judge import Fault, has_similar_answers
 from perfkit.harness.check.staging import Buffers, DeviceInputs
 from perfkit.harness.devices import why_skipped
-from perfkit.harness.exceptions import explained
+from perfkit.harness.exceptions import explained, lacking_resource
 from perfkit.harness.timing.rounds import Rounds
 from perfkit.runs.records import CaseRecord
 from perfkit.spec import Adapter, Options, Variant, calls
@@ -141,11 +141,13 @@ def _blaming(
         hint = variant.fn.hint() if has_wrong_values and isinstance(variant.fn, Adapter) else ""
         reason = ". ".join(filter(None, [f"{where}{fault}", advice or hint]))
         log.failed(variant.name, reason, fault.metrics)
-    except UsageError as error:
-        log.failed(variant.name, f"{where}{error}")
     except (Exception, SystemExit) as error:
+        if lacking := lacking_resource(error):
+            log.skipped(variant.name, f"{where}{lacking}")
+        elif isinstance(error, UsageError):
+            log.failed(variant.name, f"{where}{error}")
         # PyTorch shares the card with the reference's answers, so the variant may not be at fault.
-        if variant.library == "torch" and is_out_of_memory(error):
+        elif variant.library == "torch" and is_out_of_memory(error):
             log.skipped(variant.name, f"out of memory: {describe(error, 120)}")
         else:
             hint = "" if variant.library == "torch" else calls.torch_hint(error, "Variant")

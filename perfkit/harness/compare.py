@@ -19,7 +19,7 @@ from perfkit.harness.recorder import Recorder
 from perfkit.harness.sweep import Sweep
 from perfkit.report.run import Run
 from perfkit.runs.journal import Journal, as_path
-from perfkit.spec import DeviceKind, Mode, Problem, Variants, with_defaults
+from perfkit.spec import DeviceKind, Explain, Mode, Problem, Variants, with_defaults
 from perfkit.spec.options import ROUNDS, TIMEOUT_S, WARMUP_S, Options
 
 # Two sweeps at once would disturb each other's times, and they share one stream.
@@ -41,6 +41,7 @@ def compare(
     timeout: float = TIMEOUT_S,
     save: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    explain: bool | Explain = False,
 ) -> Run:
     """Checks every variant at every shape, and times those that are right.
 
@@ -52,6 +53,8 @@ def compare(
     isolate: runs the variants in child processes. One fails if it crashes, or if a step of its gate
         or one of its samples takes over `timeout` seconds.
     save: a run file, which is replaced only when the run is complete.
+    explain: afterwards traces and profiles each timed variant in child processes, for
+        `run.kernels`, `run.counters` and `run.findings`.
     """
     options = Options.checked(
         device=device,
@@ -63,10 +66,14 @@ def compare(
         timeout=timeout,
         progress=progress,
         devices=devices,
+        explain=explain,
     )
-    sweep = Sweep.checked(problem, variants, shapes, options)
+    return run_of(Sweep.checked(problem, variants, shapes, options), save)
+
+
+def run_of(sweep: Sweep, save: str | os.PathLike[str] | None) -> Run:
     with ONE_AT_A_TIME:
-        found = find_device(device, options.devices)
+        found = find_device(sweep.options.device, sweep.options.devices)
         journal = open_journal(save)
         recorder = Recorder(None if isinstance(found, str) else found, {}, journal)
         try:
@@ -76,7 +83,7 @@ def compare(
                 sweep.measure(found, recorder)
         except DeviceError as error:
             journal.abandon()
-            warnings.warn(f"The run is incomplete: {error}.", stacklevel=2)
+            warnings.warn(f"The run is incomplete: {error}.", stacklevel=3)
             return Run(recorder.records)
         except BaseException as error:
             leave_journal(recorder, error)

@@ -3,7 +3,7 @@
 import linecache
 import re
 import traceback
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perfkit.errors import describe, uncoloured
 from perfkit.files import PACKAGE
@@ -15,6 +15,10 @@ NUMBA_PIPELINE = re.compile(r"Failed in .* pipeline \(step: .*\)")
 NUMBA_CAUSE = re.compile(r"raised a specific error:\s*(?:\w+Error: )?(?!Failed in)(.*)")
 NUMBA_PLACE = re.compile(r'File "(.*)", line (\d+):')
 MOST_LETTERS = 400
+# Triton, the driver and ptxas say in these words that a kernel needs more than the card has.
+RESOURCES = re.compile(r"OutOfResources|OUT_OF_RESOURCES|too many resources|uses too much \w+ data")
+# Numba launches no kernel with more dynamic shared memory than this.
+NUMBA_SHARED_BYTES = 48 << 10
 
 
 class Place(NamedTuple):
@@ -29,13 +33,39 @@ def explained(error: BaseException) -> str:
     if type(error).__module__.startswith("numba") and (place := _place_in_kernel(error)):
         code = linecache.getline(*place).strip()
         return f"{_numba_message(error)} (line {place.line}" + (f": {code})" if code else ")")
+    if type(error).__module__.startswith("triton") and getattr(error, "src", None):
+        return _triton_message(error)
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if _is_users(frame.filename)]
     return describe(error) + (f" (in {own[-1].name}, line {own[-1].lineno})" if own else "")
 
 
+def lacking_resource(error: BaseException) -> str | None:
+    """Says so if the card cannot give a kernel what it needs. That is no fault in its answers."""
+    if RESOURCES.search(describe(error, 4000)):
+        return f"it does not fit the card: {describe(error)}"
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    in_numba = (
+        frame for frame in frames if frame.f_globals.get("__name__", "").startswith("numba")
+    )
+    asked = max((frame.f_locals.get("sharedmem") or 0 for frame in in_numba), default=0)
+    if "INVALID_VALUE" in str(error) and asked > NUMBA_SHARED_BYTES:
+        return f"it needs {asked:,} bytes of shared memory, and Numba allows {NUMBA_SHARED_BYTES:,}"
+    return None
+
+
 def _is_users(path: str) -> bool:
-    return not is_library(path) and not path.startswith(f"{PACKAGE}/")
+    return not is_library(path) and not path.endswith(".pyx") and not path.startswith(f"{PACKAGE}/")
+
+
+def _triton_message(error: Any) -> str:
+    """Triton's own message starts with the kernel's source, and ends with the cause."""
+    while getattr(error.__cause__, "src", None):
+        error = error.__cause__
+    line = getattr(error.node, "lineno", 0)
+    code = "".join(error.src.split("\n")[line - 1 : line]).strip()
+    cause = " ".join(str(error.error_message or error.__cause__).split())[:MOST_LETTERS]
+    return f"{type(error).__name__}: {cause} (at {code})"
 
 
 def _numba_message(error: BaseException) -> str:

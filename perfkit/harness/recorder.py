@@ -77,6 +77,10 @@ class Recorder:
         if self.journal:
             self.journal.write(record)
 
+    def last_sweep(self) -> list[Record]:
+        starts = [at for at, each in enumerate(self.records) if each["record"] == "sweep"]
+        return self.records[starts[-1] :]
+
     def measure_roofs(self) -> None:
         if self._has_roofs or self.device is None:
             return

@@ -9,12 +9,14 @@ from tqdm import tqdm
 
 from perfkit.device.base import Device
 from perfkit.errors import DeviceError, is_out_of_memory, require, unknown
+from perfkit.fingerprint import Trace
 from perfkit.harness import compiling, forks, identity, isolation, progress
 from perfkit.harness.case_log import CaseLog
 from perfkit.harness.case_runner import measure_case
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.float64_copies import reusing_memory
 from perfkit.harness.devices import why_skipped, working_on
+from perfkit.harness.explaining import Explaining
 from perfkit.harness.preflight import preflight
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.sources import source_records
@@ -78,6 +80,10 @@ class Sweep:
                 if difflib.get_close_matches(name, problem.edge_cases.keys() - each.limits.keys()):
                     raise unknown(f"edge case in {each.part('limits')},", name, problem.edge_cases)
         _warn_of_replaced(checked)
+        names = [each.name for each in checked]
+        for name in options.explain.variants or () if options.explain else ():
+            if name not in names:
+                raise unknown("variant to explain,", name, names)
         if problem.arrays == "torch":
             checked = [
                 replace(each, arrays="torch") if isinstance(each.arrays, Default) else each
@@ -103,14 +109,19 @@ class Sweep:
         )
         if problem.edge_cases:
             record["edge_cases"] = list(problem.edge_cases)
+        if options.explain:
+            record["explained"] = True
         if problem.ranks > 1:
             cards = set(options.devices[: problem.ranks]) if options.device == "gpu" else ()
             record["ranks"] = problem.ranks
             record["cards"] = max(len(cards), 1)
         return plain(record)
 
+    def _fingerprint(self, variant: Variant) -> Trace:
+        return identity.fingerprint_of(self.problem, variant)
+
     def _declared(self, variant: Variant) -> VariantRecord:
-        found = identity.fingerprint_of(self.problem, variant)
+        found = self._fingerprint(variant)
         record = VariantRecord(
             name=variant.name,
             role=variant.role,
@@ -152,6 +163,7 @@ class Sweep:
             if self.options.isolate:
                 packed = isolation.pack(self.problem, self.variants, self.options)
                 cases.clear()
+            explaining = Explaining(self.problem, self.variants, self.options, device)
             recorder.emit(declaration)
             try:
                 self._compile(device, recorder)
@@ -159,6 +171,7 @@ class Sweep:
                 self._measure_shapes(device, recorder, cases, packed)
             finally:
                 device.release()
+            explaining.run(recorder)
 
     def _compile(self, device: Device, recorder: Recorder) -> None:
         shapes = [with_defaults(self.problem, shape) for shape in self.shapes]
@@ -194,17 +207,28 @@ class Sweep:
                 bar.set_postfix_str(text, refresh=False)
                 log = CaseLog(recorder.emit, self.problem.name, text)
                 try:
-                    if packed:
-                        self._measure_isolated(device, packed, shape, log)
-                    else:
-                        self._measure_here(device, cases, shape, log)
+                    self.measure_shape(device, cases, packed, shape, log)
                 except DeviceError:
                     self._skip_shapes(self.shapes[done:], LOST, recorder)
                     raise DeviceError(LOST) from None
-                except Exception as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    recorder.emit(log.skip(f"out of memory: {error}"))
+
+    def measure_shape(
+        self,
+        device: Device,
+        cases: dict[str, Case],
+        packed: bytes | None,
+        shape: Shape,
+        log: CaseLog,
+    ) -> None:
+        try:
+            if packed:
+                self._measure_isolated(device, packed, shape, log)
+            else:
+                self._measure_here(device, cases, shape, log)
+        except Exception as error:
+            if isinstance(error, DeviceError) or not is_out_of_memory(error):
+                raise
+            log.emit(log.skip(f"out of memory: {error}"))
 
     def _measure_here(
         self, device: Device, cases: dict[str, Case], shape: Shape, log: CaseLog

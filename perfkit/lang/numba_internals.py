@@ -4,6 +4,7 @@ numba-cuda is imported inside the functions, because perfkit must import without
 """
 
 import contextlib
+import functools
 import inspect
 import os
 import re
@@ -229,3 +230,54 @@ def device_array(view: View) -> object:
 def free_pending_memory() -> None:
     """Frees the arrays whose deallocation Numba has deferred."""
     cuda.current_context().memory_manager.deallocations.clear()
+
+
+class Uncompiled(BaseException):
+    """A `@cuda.jit` kernel was launched under `deferred_compiling` before it had been compiled."""
+
+    def __init__(self, dispatcher: Any, argument_types: tuple[Any, ...]) -> None:
+        self.dispatcher = dispatcher
+        self.argument_types = argument_types
+
+    def job(self) -> Callable[[], object]:
+        """Compiles it, in any process that has a GPU. The result can be pickled."""
+        given = self.dispatcher.py_func, self.argument_types, self.dispatcher.targetoptions
+        return functools.partial(_compiled_kernel, *given)
+
+    def adopt(self, kernel: object) -> None:
+        self.dispatcher.add_overload(kernel, self.argument_types)
+
+
+@contextlib.contextmanager
+def deferred_compiling() -> Iterator[None]:
+    """Meanwhile, a launch of a `@cuda.jit` kernel raises `Uncompiled` in place of compiling."""
+    from numba.cuda.dispatcher import CUDADispatcher
+
+    def defer(dispatcher: Any, *arguments: object) -> object:
+        types = tuple(map(dispatcher.typeof_pyval, arguments))
+        if types not in dispatcher.overloads:
+            raise Uncompiled(dispatcher, types)
+        return dispatcher.overloads[types]
+
+    with mock.patch.object(CUDADispatcher, "_compile_for_args", defer):
+        yield
+
+
+def _compiled_kernel(fn: Callable[..., None], types: object, options: dict[str, Any]) -> object:
+    from numba.cuda.dispatcher import _Kernel
+
+    kernel = _Kernel(fn, types, **options)
+    kernel.bind()
+    return kernel
+
+
+def with_line_tables() -> None:
+    """From now on, every `@cuda.jit` kernel of this process is compiled with its source lines."""
+    from numba.cuda.dispatcher import _Kernel
+
+    original = _Kernel.__init__
+
+    def with_lines(kernel: object, *args: object, **options: object) -> None:
+        original(kernel, *args, **options | {"lineinfo": not options.get("debug")})
+
+    _Kernel.__init__ = with_lines

@@ -9,6 +9,7 @@ from perfkit.fingerprint import trace
 from perfkit.harness.compare import ONE_AT_A_TIME, close_journal, open_journal
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.sweep import Sweep
+from perfkit.harness.tuning.tune import Tuning
 from perfkit.project import staleness
 from perfkit.project.configuration import RunConfiguration
 from perfkit.project.replay import replay
@@ -89,6 +90,8 @@ class Replaying:
 
     def sweep(self, sweep: Sweep) -> None:
         compiles = self._configuration.compiles
+        if isinstance(sweep, Tuning):
+            sweep = sweep.as_recorded(self._recording)
         records, findings = replay(self._recording, sweep, self._changed, compiles)
         self.records += records
         self._report(findings)

@@ -16,6 +16,7 @@ class RunConfiguration:
     findings_to: a file to which a replay adds a line for whatever is missing, stale or unknown.
     compiles: a replay may compile kernels, to compare their machine code with the recording's.
     quick: each sweep takes few rounds, at its first shape only.
+    explain: each sweep is explained, unless it says otherwise.
     piped: messages go to a file or a pipe, which progress bars would litter.
     notebook: the notebook's path in the project.
     """
@@ -25,6 +26,7 @@ class RunConfiguration:
     findings_to: str | None = None
     compiles: bool = False
     quick: bool = False
+    explain: bool = False
     piped: bool = False
     notebook: str = ""
     parameters: dict[str, object] = field(default_factory=dict)

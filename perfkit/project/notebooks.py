@@ -96,6 +96,19 @@ class Notebook:
             content.cells[-1].source = _until_finish(content.cells[-1].source)
         return Notebook(self.path, content)
 
+    def with_findings(self) -> "Notebook":
+        """Itself, with a last section that says why its variants are slow, unless it has one."""
+        if any(".why(" in cell.source for cell in self.code_cells):
+            return self
+        content = self.content()
+        code = (
+            "import perfkit\n"
+            "for study in [each for each in globals().values() if type(each) is perfkit.Study]:\n"
+            "    display(study.finish().section.why())"
+        )
+        content.cells += [nbformat.v4.new_markdown_cell("## Why"), nbformat.v4.new_code_cell(code)]
+        return Notebook(self.path, content)
+
     def defaults(self) -> dict[str, object]:
         """What the cell tagged `parameters` assigns."""
         cells = [cell for cell in self.code_cells if "parameters" in cell.metadata.get("tags", ())]

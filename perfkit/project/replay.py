@@ -41,6 +41,8 @@ def replay(
         for setting in ("warmup", "rounds"):
             if recorded[setting] != declared[setting]:
                 gaps.append(f"{problem} was recorded with {setting}={recorded[setting]}")
+        if declared.get("explained") and not recorded.get("explained"):
+            gaps.append(f"{problem} was recorded without explain=True")
         served["warmup"] = recorded["warmup"]
         served["rounds"] = recorded["rounds"]
         served["tolerance"] = recorded["tolerance"]
@@ -92,7 +94,8 @@ def _choose_entries(recording: RunData, declared: SweepRecord) -> dict[str, Entr
     def fit(entry: Entry) -> tuple[int, ...]:
         shared = sum(variant["name"] in entry.variants for variant in declared["variants"])
         modes = len(set(declared["modes"]) & set(entry.modes))
-        return shared, -_differing(entry, declared), modes, -len(entry.variants)
+        alike = sum(entry.sweep.get(key) == declared.get(key) for key in ("explained", "space"))
+        return shared, -_differing(entry, declared), modes, alike, -len(entry.variants)
 
     texts = [text for text in map(shape_text, declared["shapes"]) if text in candidates]
     return {text: max(reversed(candidates[text]), key=fit) for text in texts}

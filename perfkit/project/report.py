@@ -25,6 +25,7 @@ class Request:
     recorded: bool = False
     stale: bool = False
     out: Path | None = None
+    explain: bool = False
 
 
 def report(request: Request) -> int:
@@ -103,13 +104,15 @@ def _tasks(notebook: Notebook, request: Request, root: Path, card: str | None) -
     # data/ and reports/ hold only the project's own notebooks, as they are committed.
     own = notebook.built_in or notebook.path.parent == notebooks.home(root).resolve()
     scratch = request.out or root / "build"
-    base = scratch if changes or request.quick or request.out or not own else root
+    is_usual = own and not (changes or request.quick or request.explain or request.out)
+    base = root if is_usual else scratch
     recorded = recordings.find(root, notebook.name, notebook.built_in)
     if request.stale:
         relevant = {name: path for name, path in recorded.items() if card in (None, name)}
         if relevant and not any(dry_run.findings(notebook, path) for path in relevant.values()):
             return
     task = Task(notebook, changes, card or "cpu", base, scratch.resolve() / "drafts", request.quick)
+    task = replace(task, explain=request.explain)
     if card:
         yield task
         return

@@ -10,15 +10,16 @@ from perfkit.files import project_root
 from perfkit.frontends import benchmark
 from perfkit.harness.devices import find_device
 from perfkit.harness.sweep import Sweep
+from perfkit.harness.tuning.tune import Tuning
 from perfkit.project import recordings
 from perfkit.project.backends import Measuring, Replaying
 from perfkit.project.configuration import RunConfiguration
 from perfkit.report.run import Run, load
-from perfkit.spec import DeviceKind, Mode, Problem, Tolerance, Variants
+from perfkit.spec import DeviceKind, Explain, Mode, Problem, Tolerance, Variants
 from perfkit.spec.options import ROUNDS, WARMUP_S, Options
 
 QUICK = {"rounds": 8, "warmup": 0.0}
-SWEEP_OPTIONS = ("modes", "warmup", "rounds", "seed", "isolate", "timeout", "progress")
+SWEEP_OPTIONS = ("modes", "warmup", "rounds", "seed", "isolate", "timeout", "progress", "explain")
 
 
 class Study:
@@ -26,7 +27,7 @@ class Study:
 
     With no GPU it replays `data/<gpu>/<name>.jsonl`, or, with `fallback="cpu"`, measures on the
     CPU. `device` says whose rows it gives, "gpu" or "cpu"; `live` says whether it measures.
-    `gpu` picks among several cards' recordings. `devices` is as for `compare`.
+    `gpu` picks among several cards' recordings. `devices` and `explain` are as for `compare`.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Study:
         fallback: Literal["recording", "cpu"] = "recording",
         gpu: str | None = None,
         devices: Iterable[int] | None = None,
+        explain: bool | Explain = False,
     ) -> None:
         require(isinstance(name, str) and bool(name), "A study's name must be text.")
         if fallback not in ("recording", "cpu"):
@@ -52,6 +54,7 @@ class Study:
             rounds=rounds,
             seed=seed,
             devices=devices,
+            explain=explain or configuration.explain,
             progress=not configuration.piped,
         )
         self._backend = self._choose_backend(fallback, gpu)
@@ -90,12 +93,32 @@ class Study:
         **options: Any,
     ) -> Run:
         """As `pk.compare`, with the study's settings as defaults. It returns this sweep's rows."""
+        return self._run_of(Sweep.checked(problem, variants, shapes, self._with(options)))
+
+    def tune(
+        self,
+        problem: Problem,
+        variant: Callable[..., Any],
+        space: Mapping[str, Iterable[object]],
+        shapes: Iterable[Mapping[str, object]] | None = None,
+        *,
+        constraint: Callable[..., bool] | None = None,
+        budget_s: float | None = None,
+        **options: Any,
+    ) -> Run:
+        """As `pk.tune`, with the study's settings as defaults. It returns this sweep's rows."""
+        sweep = Sweep.checked(problem, variant, shapes, self._with(options))
+        return self._run_of(Tuning.of(sweep, space, constraint, budget_s))
+
+    def _with(self, options: Mapping[str, Any]) -> Options:
         for name in set(options) - set(SWEEP_OPTIONS):
             raise unknown("option", name, SWEEP_OPTIONS)
-        settings = vars(self._options) | options | {"device": self.device}
+        settings = vars(self._options) | dict(options) | {"device": self.device}
         if self._configuration.quick and self.live:
             settings |= QUICK
-        sweep = Sweep.checked(problem, variants, shapes, Options.checked(**settings))
+        return Options.checked(**settings)
+
+    def _run_of(self, sweep: Sweep) -> Run:
         if self._configuration.quick:
             sweep = replace(sweep, shapes=sweep.shapes[:1])
         records = self._backend.records

@@ -42,6 +42,7 @@ class Task:
     drafts: Path
     quick: bool = False
     recording: Path | None = None
+    explain: bool = False
 
     @property
     def name(self) -> str:
@@ -67,10 +68,9 @@ class Task:
         began = time.monotonic()
         if not self.recording:
             print(f"{self.name}: measuring on the {self.card}.", flush=True)
+        notebook = self.notebook.with_findings() if self.explain else self.notebook
         with tempfile.NamedTemporaryFile(prefix="perfkit-") as file:
-            executed = execute(
-                self.notebook, self.parameters, self._configuration(draft, file.name)
-            )
+            executed = execute(notebook, self.parameters, self._configuration(draft, file.name))
             findings = Finding.all_in(file.name)
         if _starting_with(draft, "*.partial"):
             message = "its study is unfinished: call study.finish() after the last sweep"
@@ -102,16 +102,20 @@ class Task:
                 replay_from=str(self.recording.resolve()),
                 findings_to=findings_to,
                 quick=self.quick,
+                explain=self.explain,
                 parameters=self.parameters,
             )
         command = ["perfkit", "report", self.name]
         if self.quick:
             command.append("--quick")
+        if self.explain:
+            command.append("--explain")
         for key, value in self.parameters.items():
             command += ["-p", f"{key}={value}"]
         return RunConfiguration(
             record_to=str(draft),
             quick=self.quick,
+            explain=self.explain,
             piped=not sys.stderr.isatty(),
             notebook=self.notebook.path_in_project,
             parameters=self.notebook.defaults()

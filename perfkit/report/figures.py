@@ -54,6 +54,10 @@ class Figure(matplotlib.figure.Figure):
         )
         self._tooltips = [*self._tooltips, *more]
 
+    def name_area(self, panel: Axes, corners: Sequence[tuple[float, float]], text: str) -> None:
+        """The text shows when the rectangle between two corners is pointed at."""
+        self._tooltips = [*self._tooltips, svg.Tooltip(printable(text), panel.transData, corners)]
+
     def _repr_html_(self) -> str:
         return self.block().html
 

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from perfkit.errors import require, unknown
-from perfkit.report import crowding, figures, roofline, sweep_plot
+from perfkit.report import crowding, figures, roofline, sweep_plot, timeline, tuning
 from perfkit.report.figures import GREY, INK, LABEL_LETTERS, NO_ROWS, Figure, Look, literal
 from perfkit.report.markup import number
 from perfkit.report.verdicts import modes_of
@@ -170,6 +170,14 @@ class Plots:
     ) -> Figure:
         """A column of the frame against a shape key, a grid parameter, "bytes" or "flops"."""
         return sweep_plot.sweep(self._run, self._rows(mode, problem, wide=True), key, column)
+
+    def parameters(self, *, problem: Names | None = None) -> Figure:
+        """For a tuning or a grid: the best time that each value of each parameter allows."""
+        return tuning.parameters(self._run.select(problem) if problem else self._run)
+
+    def timeline(self, *, problem: Names | None = None) -> Figure:
+        """With `explain=True`: each variant's launches, and the gaps between them."""
+        return timeline.timeline(self._run.select(problem) if problem else self._run)
 
     def modes(self, *, problem: Names | None = None) -> Figure:
         """Each variant's time in every mode, with a panel for each shape."""

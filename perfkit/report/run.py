@@ -3,7 +3,10 @@
 import os
 from dataclasses import dataclass, field
 
-from perfkit.report import sections
+import pandas as pd
+
+from perfkit.profile import findings, tables
+from perfkit.report import sections, tuning, why
 from perfkit.report.markup import Block, comment
 from perfkit.report.plots import Plots
 from perfkit.runs import reader
@@ -33,6 +36,21 @@ class Run(RunData):
     def section(self) -> sections.Sections:
         return sections.Sections(self)
 
+    @property
+    def kernels(self) -> pd.DataFrame:
+        """With `explain=True`: a row for each kernel, copy or fill that a variant launches."""
+        return tables.kernels(self.entries)
+
+    @property
+    def counters(self) -> pd.DataFrame:
+        """With `explain=True` and Nsight Compute: a row of hardware counters for each kernel."""
+        return tables.counters(self.entries)
+
+    @property
+    def findings(self) -> pd.DataFrame:
+        """With `explain=True`: up to three flaws of each variant and shape, the costliest first."""
+        return findings.findings(self)
+
     def versus(self, variant: Names, other: Names, mode: Mode | None = None) -> DisplayedVersus:
         return DisplayedVersus(**vars(super().versus(variant, other, mode)), run=self)
 
@@ -41,9 +59,10 @@ class Run(RunData):
         return comment(lambda most: self.section.summary(most=most))
 
     def _displayed(self) -> Block:
-        if self.frame["speedup"].isna().all():
-            return self.section.summary()
-        return self.section.summary() + self.plot.speedup().block()
+        found = self.section.summary() + why.details(self)
+        if tuning.is_search(self):
+            return found + self.plot.parameters().block()
+        return found if self.frame["speedup"].isna().all() else found + self.plot.speedup().block()
 
     def __repr__(self) -> str:
         return self.section.summary().text

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.report import verdicts, warnings
+from perfkit.report import tuning, verdicts, warnings, why
 from perfkit.report.losses import losses
 from perfkit.report.markup import NOTHING, Block, bullets, fold, number, printable, say, table
 from perfkit.report.plots import Plots
@@ -72,8 +72,14 @@ class Sections:
 
     def summary(self, every_mode: bool = False, most: int | None = None) -> Block:
         run = self._run
-        findings = _warnings(warnings.leading(run)) + self.verdict() + self.table(every_mode, most)
-        return findings + _warnings(warnings.following(run)) + say(self._origin(), "note")
+        found = _warnings(warnings.leading(run))
+        if tuning.is_search(run):
+            found += tuning.winners(run, most)
+        else:
+            found += self.verdict() + self.table(every_mode, most)
+        if any(entry.traces or entry.unexplained for entry in run.entries):
+            found += why.why(run, most)
+        return found + _warnings(warnings.following(run)) + say(self._origin(), "note")
 
     def answer(self, text: str = "", /, **values: object) -> Block:
         """A report's opening, after any warning that changes it. The arguments are as for `say`.
@@ -113,6 +119,18 @@ class Sections:
         if at is not None:
             found[at] = found[at].replace("With PDL", f"{verdicts.PDL} With PDL", 1)
         return bullets(found, "verdict")
+
+    def best(self) -> Block:
+        """Each shape's winner and its ties, and the one that is best over all shapes."""
+        return tuning.winners(self._run)
+
+    def why(self) -> Block:
+        """With `explain=True`: each row's findings. Its kernels and counters are folded below."""
+        return why.why(self._run) + why.details(self._run)
+
+    def counters(self, variant: str, other: str) -> Block:
+        """With `explain=True`: the counters that differ between two variants, side by side."""
+        return why.side_by_side(self._run, variant, other)
 
     def times(self, mode: Mode | None = None) -> Block:
         """A row for each case and a column for each variant: its µs, and its share of the roof."""

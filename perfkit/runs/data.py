@@ -12,6 +12,7 @@ import pandas as pd
 
 from perfkit.errors import RequirementError, RunFileError, UsageError, unknown
 from perfkit.runs import frame as frames
+from perfkit.runs.best import best
 from perfkit.runs.entries import SUSPECT, entries_of
 from perfkit.runs.journal import Journal, as_path
 from perfkit.runs.records import (
@@ -80,6 +81,10 @@ class RunData:
     def wide(self) -> pd.DataFrame:
         """`frame`, with a column for each shape key and for each parameter that `grid` set."""
         return wide(self.frame, self.entries)
+
+    def best(self) -> pd.DataFrame:
+        """Each problem's and shape's fastest variant that is right, its parameters and its ties."""
+        return best(self.wide(), self.entries)
 
     @functools.cached_property
     def samples(self) -> pd.DataFrame:

@@ -9,12 +9,14 @@ from typing import cast
 from perfkit import stats
 from perfkit.runs.records import (
     CaseRecord,
+    CountersRecord,
     EntryRecord,
     GateRecord,
     KeptRecord,
     Record,
     SweepRecord,
     TimingRecord,
+    TraceRecord,
 )
 from perfkit.spec import (
     CLOCKS,
@@ -30,6 +32,7 @@ from perfkit.spec import (
 )
 
 CUT_OFF = "the run was cut off before this row was timed"
+DROPPED = "it was dropped early, as others were faster"
 DRAM_ROOFS = ("dram_read", "dram_copy")
 # A roof is a measurement too, so a rate must pass it by this much to be flagged.
 ROOF_MARGIN = 1.02
@@ -77,6 +80,10 @@ class Entry:
         self.conditions: Conditions = {}
         self.gates: dict[str, GateRecord] = {}
         self.kept: dict[str, KeptRecord] = {}
+        self.traces: dict[str, TraceRecord] = {}
+        self.counters: dict[str, list[CountersRecord]] = {}
+        self.unexplained: dict[str, list[str]] = {}
+        self.screening: dict[str, float] = {}
         # A skip's key is its variant and its mode. None stands for all of them.
         self.skips: dict[tuple[str | None, Mode | None], str] = {}
         self.samples: dict[tuple[str, Mode, Clock], Samples] = {}
@@ -95,6 +102,14 @@ class Entry:
             self.skips[record.get("variant"), record.get("mode")] = record["reason"]
             if clock := record.get("clock"):
                 self.samples.pop((record["variant"], record["mode"], clock), None)
+        elif record["record"] == "trace":
+            self.traces[record["variant"]] = record
+        elif record["record"] == "counters":
+            self.counters.setdefault(record["variant"], []).append(record)
+        elif record["record"] == "unexplained":
+            self.unexplained.setdefault(record["variant"], []).append(record["reason"])
+        elif record["record"] == "screening":
+            self.screening = {k: us for k, us in record["us"].items() if k in self.variants}
         elif record["record"] == "timing":
             self._add_timing(record)
 

@@ -80,6 +80,8 @@ class SweepRecord(TypedDict):
     seed: Annotated[int, checks.is_seed]
     shapes: list[Shape]
     variants: Annotated[list[VariantRecord], bool]
+    explained: NotRequired[bool]
+    space: NotRequired[Count]
     recorded: NotRequired[str]
 
 
@@ -203,6 +205,60 @@ class ConditionsRecord(CaseKey):
     sm_mhz: NotRequired[Count | None]
 
 
+class TracedLaunch(TypedDict):
+    """A kernel, a copy or a fill. Only a kernel has the fields that are not required."""
+
+    kernel: str
+    start_us: Number
+    us: Number
+    stream: Count
+    symbol: NotRequired[str]
+    grid: NotRequired[list[Count]]
+    block: NotRequired[list[Count]]
+    registers: NotRequired[Count]
+    shared_bytes: NotRequired[Count]
+    spill_bytes: NotRequired[Count]
+    waves: NotRequired[Number]
+    occupancy: NotRequired[Number]
+    limited_by: NotRequired[str]
+
+
+class TraceRecord(CaseKey):
+    record: Literal["trace"]
+    variant: str
+    in_graph: bool
+    launches: list[TracedLaunch]
+
+
+class SourceLine(TypedDict):
+    file: str
+    line: Count
+    code: str
+
+
+class CountersRecord(CaseKey):
+    """One profiled launch. `lines` has the line with the most of each of some counts."""
+
+    record: Literal["counters"]
+    variant: str
+    kernel: str
+    metrics: dict[str, float | None]
+    lines: dict[str, SourceLine]
+
+
+class UnexplainedRecord(CaseKey):
+    record: Literal["unexplained"]
+    variant: str
+    reason: str
+
+
+class ScreeningRecord(CaseKey):
+    """The rough time of each configuration that `tune` could launch."""
+
+    record: Literal["screening"]
+    us: dict[str, Annotated[float, lambda us: checks.are_times([us])]]
+
+
 class ObservationRecord(TypedDict):
     record: Literal["observation"]
     name: str
@@ -215,7 +271,18 @@ class RunEnd(TypedDict):
     seconds: NotRequired[Number]
 
 
-EntryRecord = CaseRecord | GateRecord | SkipRecord | KeptRecord | TimingRecord | ConditionsRecord
+EntryRecord = (
+    CaseRecord
+    | GateRecord
+    | SkipRecord
+    | KeptRecord
+    | TimingRecord
+    | ConditionsRecord
+    | TraceRecord
+    | CountersRecord
+    | UnexplainedRecord
+    | ScreeningRecord
+)
 Record = (
     RunStart
     | SweepRecord

@@ -2,7 +2,7 @@
 
 from perfkit.dtypes import Unit
 from perfkit.spec.adapter import Adapter, Weight, named_results
-from perfkit.spec.options import Options
+from perfkit.spec.options import Explain, Options
 from perfkit.spec.problem import Output, Problem
 from perfkit.spec.shapes import checked_shapes, with_defaults
 from perfkit.spec.terms import *

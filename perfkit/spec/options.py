@@ -2,7 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,50 @@ ROUNDS = 40
 TIMEOUT_S = 60.0
 # `perfkit report` sets this environment variable for the notebook that it runs.
 CONFIGURATION_VARIABLE = "PERFKIT_STUDY"
+
+
+@dataclass(frozen=True)
+class Explain:
+    """The settings of the pass that says why variants are slow. `explain=True` takes the defaults.
+
+    metrics: further metrics of Nsight Compute, by their names, for `run.counters`.
+    keep: a folder in which to keep the `.ncu-rep` files.
+    variants: the names of those to explain; by default, all.
+    shapes: likewise, the shapes. A dict with some of the keys stands for every shape that has them.
+    counters: whether to run Nsight Compute at all.
+    budget_s: the most seconds for a sweep's pass. Rows that it does not reach say so.
+    """
+
+    metrics: Sequence[str] = ()
+    keep: str | os.PathLike[str] | None = None
+    variants: Sequence[str] | None = None
+    shapes: Sequence[Mapping[str, object]] | None = None
+    counters: bool = True
+    budget_s: float = 300.0
+
+    def __post_init__(self) -> None:
+        given = self.metrics.split(",") if isinstance(self.metrics, str) else self.metrics
+        metrics = tuple(str(name).strip() for name in given)
+        for name in metrics:
+            example = "such as lts__t_sector_hit_rate.pct"
+            require(
+                bool(re.fullmatch(r"[\w.]+", name)), f"{name!r} is no metric's name, {example}."
+            )
+        object.__setattr__(self, "metrics", metrics)
+        if isinstance(self.variants, str):
+            object.__setattr__(self, "variants", [self.variants])
+        if isinstance(self.shapes, Mapping):
+            object.__setattr__(self, "shapes", [self.shapes])
+        are_dicts = all(isinstance(each, Mapping) for each in self.shapes or ())
+        require(are_dicts, f"The shapes to explain must be dicts, not {self.shapes!r}.")
+        require(is_seconds(self.budget_s), f"budget_s must be seconds, not {self.budget_s!r}.")
+
+    def covers(self, shape: Mapping[str, object]) -> bool:
+        return self.shapes is None or any(each.items() <= shape.items() for each in self.shapes)
+
+
+def is_seconds(value: object) -> bool:
+    return isinstance(value, numbers.Real) and 0 < float(value) < math.inf
 
 
 @dataclass(frozen=True)
@@ -29,13 +75,18 @@ class Options:
     timeout: float = TIMEOUT_S
     progress: bool = True
     devices: tuple[int, ...] = ()
+    explain: Explain | None = None
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
         """`modes` and `devices` may also be None, one value, or any iterable."""
         modes = _checked_modes(given.pop("modes", None), given.get("device", "gpu"))
         devices = _checked_devices(given.pop("devices", None))
-        return cls(modes=modes, devices=devices, **given)
+        explain = given.pop("explain", None)
+        usable = isinstance(explain, bool | Explain | None)
+        require(usable, f"explain must be True, False or a pk.Explain, not {explain!r}.")
+        explain = Explain() if explain is True else explain or None
+        return cls(modes=modes, devices=devices, explain=explain, **given)
 
     def __post_init__(self) -> None:
         if self.device not in ("gpu", "cpu"):

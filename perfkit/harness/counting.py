@@ -1,0 +1,146 @@
+"""Runs variants under Nsight Compute, and gives each of their launches its counters."""
+
+import functools
+import itertools
+import pickle
+import re
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from perfkit import files
+from perfkit.errors import Error
+from perfkit.harness import children, profiled_launches
+from perfkit.harness.profiled_launches import Row
+from perfkit.profile import ncu
+from perfkit.runs.records import TracedLaunch
+from perfkit.spec import Explain, Options
+
+# ncu takes over half a second for a launch. A variant with more launches than this gets an ncu of
+# its own, which takes only the first ones of its costliest kernels.
+MOST_LAUNCHES = 12
+FIRST_LAUNCHES = 6
+MOST_KERNELS = 4
+# Counters say little of kernels that are as short as this.
+SHORT_US = 4
+# After its budget, a child has this long to finish the variant that it is on.
+GRACE_S = 20
+NO_TIME = "the pass ran out of time; raise pk.Explain(budget_s=)"
+# A row's result is its profiled launches, or the reason that there are none.
+Results = dict[Row, list[dict[str, Any]] | str]
+Plan = Mapping[Row, Sequence[str]]
+
+
+def in_child(
+    task: Callable[..., None], timeout: float, deadline: float, launcher: Sequence[str] = ()
+) -> children.Outcome:
+    """`task` still takes a deadline by the wall clock, which a parent and its child share."""
+    job = functools.partial(task, time.time() + deadline - time.monotonic())
+    return children.run(job, timeout, launcher, deadline + GRACE_S)
+
+
+def why_unreached(outcome: children.Outcome, deadline: float) -> str:
+    if time.monotonic() > deadline:
+        return NO_TIME
+    ending = outcome.error or outcome.death
+    return f"the child process stopped at {outcome.variant or 'its start'}: {ending}"
+
+
+class Counting:
+    """The runs of ncu for one sweep. `unknown` collects the metrics that it has refused."""
+
+    def __init__(
+        self, program: Path, sweep: bytes, problem: str, options: Options, deadline: float
+    ) -> None:
+        self._program = program
+        self._sweep = sweep
+        self._problem = problem
+        self._options = options
+        self._settings = options.explain or Explain()
+        self._deadline = deadline
+        self.unknown: list[str] = []
+
+    @contextmanager
+    def started(self, symbols: Sequence[str] = ()) -> Iterator[Callable[[Plan], Results]]:
+        """Starts ncu, whose start is slow. What it yields takes each row's symbols, and counts."""
+        known = [each for each in self._settings.metrics if each not in self.unknown]
+        metrics = [each for each in [*ncu.METRICS, *known] if each not in self.unknown]
+        cold = "cold" in self._options.modes
+        with tempfile.TemporaryDirectory(prefix="perfkit-") as name, ThreadPoolExecutor(1) as pool:
+            report, plan_file = Path(name) / "report.ncu-rep", Path(name) / "plan"
+            launcher = ncu.command(self._program, report, metrics, cold, symbols, FIRST_LAUNCHES)
+            task = functools.partial(profiled_launches.profile, self._sweep, plan_file)
+            child = pool.submit(in_child, task, self._options.timeout, self._deadline, launcher)
+
+            def count(plan: Plan) -> Results:
+                files.replace(plan_file, pickle.dumps(list(plan)))
+                outcome = child.result()
+                if (refused := ncu.unknown_metric(outcome.log)) in metrics:
+                    self.unknown.append(str(refused))
+                    with self.started(symbols) as again:
+                        return again(plan)
+                return self._results(plan, outcome, report, known) if plan else {}
+
+            try:
+                yield count
+            finally:  # The child ends when it finds this plan empty, or after its present row.
+                files.replace(plan_file, pickle.dumps([]))
+
+    def of_many_launches(self, row: Row, kernels: Sequence[TracedLaunch]) -> Results:
+        if time.monotonic() > self._deadline:
+            return {row: NO_TIME}
+        symbols = costliest(kernels)
+        with self.started(symbols) as count:
+            return count({row: _first_launches(kernels, symbols)})
+
+    def _results(
+        self, plan: Plan, outcome: children.Outcome, report: Path, metrics: Sequence[str]
+    ) -> Results:
+        failure = ncu.why_failed(outcome.log) or why_unreached(outcome, self._deadline)
+        if not report.exists():
+            return dict.fromkeys(plan, failure)
+        self._keep(report)
+        try:
+            launches = iter(ncu.read(self._program, report, metrics))
+        except (Error, subprocess.TimeoutExpired) as error:
+            return dict.fromkeys(plan, str(error))
+        # The report has no mark between rows, so the trace says how many launches each has.
+        errors = dict(outcome.items)
+        results: Results = dict.fromkeys(plan, failure)
+        for at, (row, symbols) in enumerate(plan.items()):
+            own = list(itertools.islice(launches, len(symbols)))
+            if errors.get(at):
+                results[row] = errors[at]
+            elif Counter(each["symbol"] for each in own) == Counter(symbols):
+                results[row] = own
+            elif at in errors:
+                results[row] = "ncu saw other kernels than the trace did"
+        return results
+
+    def _keep(self, report: Path) -> None:
+        if self._settings.keep is not None:
+            stem = re.sub(r"[^\w.-]", "_", self._problem)
+            folder = Path(self._settings.keep).expanduser()
+            paths = (folder / f"{stem}-{number}.ncu-rep" for number in itertools.count(1))
+            files.replace(next(path for path in paths if not path.exists()), report.read_bytes())
+
+
+def costliest(kernels: Sequence[TracedLaunch]) -> list[str]:
+    """The symbols of the costliest kernels, as many as occur among the first launches of them."""
+    times: dict[str, float] = {}
+    for each in kernels:
+        times[each["symbol"]] = times.get(each["symbol"], 0) + each["us"]
+    chosen = sorted(times, key=times.__getitem__, reverse=True)[:MOST_KERNELS]
+    while set(chosen) != set(_first_launches(kernels, chosen)):
+        chosen.pop()
+    return chosen
+
+
+def _first_launches(kernels: Sequence[TracedLaunch], symbols: Sequence[str]) -> list[str]:
+    return [each["symbol"] for each in kernels if each["symbol"] in symbols][:FIRST_LAUNCHES]

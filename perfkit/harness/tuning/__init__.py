@@ -1,0 +1,1 @@
+"""`tune`: screens a variant's configurations roughly, and then gates and times the best afresh."""

@@ -1,0 +1,23 @@
+"""Chooses the configurations that go on from the screening to the gate and the full timing."""
+
+import math
+from collections.abc import Collection, Mapping
+
+# A shape's finalists are its fastest few, and up to MOST of those within this factor of the best.
+CLOSE = 1.06
+FEWEST = 3
+MOST = 8
+# The best ones over all shapes are finalists at each.
+OVERALL = 2
+Times = Mapping[str, float]
+
+
+def finalists(times: Mapping[str, Times], shape: str, barred: Collection[str]) -> list[str]:
+    """`times` has each shape's. A configuration that failed a gate at any shape is `barred`."""
+    own = {name: us for name, us in times[shape].items() if name not in barred}
+    ranked = sorted(own, key=own.__getitem__)
+    close = [name for name in ranked[:MOST] if own[name] <= CLOSE * own[ranked[0]]]
+    timed_shapes = [each for each in times.values() if each]
+    everywhere = [name for name in own if all(name in each for each in timed_shapes)]
+    everywhere.sort(key=lambda name: sum(math.log(each[name]) for each in timed_shapes))
+    return list(dict.fromkeys([*ranked[:FEWEST], *close, *everywhere[:OVERALL]]))

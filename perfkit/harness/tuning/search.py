@@ -1,0 +1,197 @@
+"""The search among a variant's configurations: the screening, the finals, and their records."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from tqdm import tqdm
+
+from perfkit.device.base import Device
+from perfkit.harness import compiling, isolation, progress
+from perfkit.harness.case_log import CaseLog
+from perfkit.harness.check.case import Case
+from perfkit.harness.recorder import Recorder
+from perfkit.harness.sources import source_records
+from perfkit.harness.sweep import Sweep
+from perfkit.harness.tuning import screening
+from perfkit.harness.tuning.finalists import finalists
+from perfkit.harness.tuning.screening import IsolatedScreen, Result, Screen
+from perfkit.harness.tuning.space import MOST_CONFIGURATIONS, Space
+from perfkit.runs.entries import DROPPED
+from perfkit.runs.records import Record, ScreeningRecord
+from perfkit.spec import Variant, shape_text, with_defaults
+from perfkit.threads import core_count
+
+# The screening may take this share of a budget, and the finalists get the rest.
+SCREENING_SHARE = 0.7
+UNREACHED = "it was not reached, within the budget or before an interrupt"
+EXCLUDED = "the constraint excludes it at this shape"
+
+
+class Search:
+    """The state of one tuning. Its dicts are by a shape's text, and then by configuration."""
+
+    def __init__(self, sweep: Sweep, space: Space, device: Device, cases: dict[str, Case]) -> None:
+        self._space = space
+        self._sweep = sweep
+        self._device = device
+        self._cases = cases
+        self._shapes = {shape_text(shape): shape for shape in sweep.shapes}
+        self._variants = {each.name: each for each in sweep.variants}
+        self._times: dict[str, dict[str, float]] = {text: {} for text in self._shapes}
+        self._untimed: dict[str, dict[str, Result]] = {text: {} for text in self._shapes}
+        # These are each shape's last finals, and the gates that earlier finalists failed.
+        self._finals: dict[str, tuple[set[str], list[Record]]] = {}
+        self._failures: dict[str, dict[str, Record]] = {text: {} for text in self._shapes}
+
+    def screen(
+        self, configurations: Callable[[float], Iterator[Variant]], began: float, budget_s: float
+    ) -> None:
+        """`configurations` gives those to try, until the deadline that it is given."""
+        sweep = self._sweep
+        seconds = SCREENING_SHARE * budget_s
+        # The first shape compiles the configurations, and so chooses how many there are.
+        first_share = (1 + 1 / len(self._shapes)) / 2
+        later = (1 - first_share) / max(len(self._shapes) - 1, 1)
+        hidden = not (sweep.options.progress and progress.is_watched())
+        for at, text in enumerate(self._shapes):
+            deadline = began + seconds * (first_share + later * at)
+            variants = self._best_first() if at else configurations(deadline)
+            title = f"{sweep.problem.name} {text}"
+            with tqdm(
+                None, title, leave=False, delay=1, disable=hidden, file=progress.screen()
+            ) as bar:
+                self._screen_shape(text, variants, deadline, bar.update)
+
+    def _best_first(self) -> Iterator[Variant]:
+        first = next(iter(self._times.values()))
+        ranked = sorted(self._variants, key=lambda name: first.get(name, math.inf))
+        return (self._variants[name] for name in dict.fromkeys([self._baseline(), *ranked]))
+
+    def _screen_shape(
+        self, text: str, variants: Iterator[Variant], deadline: float, on_each: Callable[[], object]
+    ) -> None:
+        sweep = self._sweep
+        keys = with_defaults(sweep.problem, self._shapes[text])
+        screen = self._screen_of(text)
+        times = self._times[text]
+        # Under a budget, each batch that is compiled together is twice as large as the last.
+        size = core_count() if deadline < math.inf else MOST_CONFIGURATIONS
+        while (time.time() < deadline or not times) and (
+            batch := list(itertools.islice(variants, size))
+        ):
+            started = time.time()
+            self._variants |= {each.name: each for each in batch}
+            allowed = [each for each in batch if self._space.allows(self._own(each), keys)]
+            for name in {each.name for each in batch} - {each.name for each in allowed}:
+                self._untimed[text][name] = Result(name, None, EXCLUDED)
+            for result in screen.first_times(allowed, deadline):
+                if result.us is None:
+                    self._untimed[text][result.name] = result
+                else:
+                    times[result.name] = result.us
+                on_each()
+            if 2 * (time.time() - started) < deadline - time.time():
+                size *= 2
+        if len(leaders := screening.leaders(times)) > 1:
+            again = screen.second_times([self._variants[name] for name in leaders])
+            times |= {result.name: result.us for result in again if result.us}
+
+    def _own(self, variant: Variant) -> dict[str, object]:
+        return {name: variant.grid[name] for name in self._space.values}
+
+    def _screen_of(self, text: str) -> Screen | IsolatedScreen:
+        options = self._sweep.options
+        if options.isolate:
+            return IsolatedScreen(self._pack, self._shapes[text], options.timeout)
+        return Screen(self._device, self._case(text), options)
+
+    def _pack(self, variants: Sequence[Variant]) -> bytes:
+        return isolation.pack(self._sweep.problem, variants, self._sweep.options)
+
+    def _case(self, text: str) -> Case:
+        options = self._sweep.options
+        given = self._sweep.problem, self._shapes[text], options.seed
+        return self._cases.get(text) or Case(*given, kind=options.device)
+
+    def _barred(self) -> set[str]:
+        crashed = (r.name for own in self._untimed.values() for r in own.values() if r.crashed)
+        return {*crashed, *(name for own in self._failures.values() for name in own)}
+
+    def _baseline(self) -> str:
+        """The first configuration that runs, and is not known to be wrong."""
+        barred = self._barred()
+        first = next(iter(self._times.values()))
+        usable = (name for name in self._variants if name in first and name not in barred)
+        return next(usable, next(iter(self._variants)))
+
+    def run_finals(self) -> None:
+        """Whenever a finalist fails its gate, the next fastest takes its place at every shape."""
+        while pending := [text for text in self._shapes if self._wanted(text) - self._had(text)]:
+            for text in pending:
+                if self._wanted(text) - self._had(text):
+                    self._run_final(text, self._wanted(text))
+
+    def _had(self, text: str) -> set[str]:
+        return self._finals[text][0] if text in self._finals else set()
+
+    def _wanted(self, text: str) -> set[str]:
+        barred = self._barred()
+        baseline = {self._baseline()} & self._times[text].keys() - barred
+        return baseline | set(finalists(self._times, text, barred))
+
+    def _run_final(self, text: str, names: set[str]) -> None:
+        records: list[Record] = []
+        variants = [each for name, each in self._variants.items() if name in names]
+        sweep = replace(self._sweep, variants=variants)
+        log = CaseLog(records.append, sweep.problem.name, text)
+        packed = self._pack(variants) if sweep.options.isolate else None
+        cases = {} if packed else {text: self._case(text)}
+        sweep.measure_shape(self._device, cases, packed, self._shapes[text], log)
+        self._finals[text] = names, records
+        for record in records:
+            if record["record"] == "gate" and record["status"] == "failed":
+                self._failures[text][record["variant"]] = record
+
+    def named(self, names: Iterable[str]) -> list[Variant]:
+        return [self._variants[name] for name in dict.fromkeys(names)]
+
+    def record(self, recorder: Recorder) -> None:
+        sweep = self._sweep
+        names = list(dict.fromkeys([self._baseline(), *self._variants]))
+        recorder.emit(replace(sweep, variants=[self._variants[n] for n in names]).declaration())
+        finals = [self._variants[n] for n in names if any(n in self._had(t) for t in self._shapes)]
+        needed = compiling.needed_kernels(
+            finals, [with_defaults(sweep.problem, shape) for shape in sweep.shapes], self._device
+        )
+        code: list[object] = [*next(iter(needed.values()), ())] or [sweep.variants[0].fn]
+        for source in source_records(sweep.problem.name, {"": code}, recorder.notebook):
+            recorder.emit(source | {"variants": [each.name for each in finals]})
+        for artifact in compiling.artifact_records(
+            sweep.problem.name, needed, self._device.card.arch
+        ):
+            recorder.emit(artifact)
+        for text in self._shapes:
+            self._record_shape(text, CaseLog(recorder.emit, sweep.problem.name, text))
+
+    def _record_shape(self, text: str, log: CaseLog) -> None:
+        times = {name: float(f"{us:.5g}") for name, us in self._times[text].items()}
+        had, records = self._finals.get(text, (set(), []))
+        log.emit(ScreeningRecord(record="screening", **log.key, us=times))
+        for record in [*records, *self._failures[text].values()]:
+            log.emit(record)
+        barred = self._barred()
+        for name in self._variants:
+            if name in had or name in self._failures[text]:
+                continue
+            result = self._untimed[text].get(name)
+            if result and result.crashed:
+                log.failed(name, result.reason)
+            elif result:
+                log.skipped(name, result.reason)
+            elif name in barred:
+                log.skipped(name, "it failed at another shape")
+            else:
+                log.skipped(name, DROPPED if name in times and had else UNREACHED)

@@ -1,0 +1,1 @@
+"""Kernel traces, hardware counters, and the findings that follow from them."""

@@ -1,0 +1,135 @@
+"""`run.kernels` and `run.counters`: what the explaining pass recorded, as tables."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from perfkit.profile.ncu_reader import COUNTS
+from perfkit.runs.entries import Entry
+from perfkit.runs.records import CountersRecord, TracedLaunch
+
+ROW = ["problem", "shape", "variant"]
+LAUNCH_FACTS = ["grid", "block", "registers", "shared_bytes", "spill_bytes", "waves", "occupancy"]
+LAUNCH_FACTS += ["limited_by"]
+KERNEL_COLUMNS = [*ROW, "kernel", "launches", "us", "share", *LAUNCH_FACTS]
+LEADING = [*ROW, "kernel", "us", "dram_bytes", "dram_ratio", "sector_ratio", "wavefront_ratio"]
+LEADING += ["achieved_occupancy", "active_threads", "top_stall", "busiest"]
+# These add up over a kernel's launches. Any other metric is averaged over their times.
+SUMMED = {*COUNTS, "ns", "us", "cycles", "active_cycles", "dram_read_bytes", "dram_write_bytes"}
+
+
+def explained(entries: Iterable[Entry]) -> dict[tuple[str, str, str], Entry]:
+    """The entry of each row that has a trace, or a reason for having none. A later one stands."""
+    return {
+        (entry.problem, entry.text, name): entry
+        for entry in entries
+        for name in entry.variants
+        if name in entry.traces or name in entry.unexplained
+    }
+
+
+def launches_of(entry: Entry, variant: str) -> list[TracedLaunch]:
+    return entry.traces[variant]["launches"] if variant in entry.traces else []
+
+
+def kernels_of(launches: Sequence[TracedLaunch]) -> list[dict[str, Any]]:
+    """Launches that differ only in their times count as one kernel."""
+    found: dict[str, dict[str, Any]] = {}
+    total = sum(launch["us"] for launch in launches) or math.nan
+    for launch in launches:
+        given: Mapping[str, Any] = launch
+        facts = {name: given.get(name) for name in ["kernel", *LAUNCH_FACTS]}
+        facts |= {name: tuple(given[name]) for name in ("grid", "block") if facts[name]}
+        row = found.setdefault(repr(facts), facts | {"launches": 0, "us": 0.0})
+        row["launches"] += 1
+        row["us"] += launch["us"]
+    return [row | {"share": row["us"] / total} for row in found.values()]
+
+
+def kernels(entries: Iterable[Entry]) -> pd.DataFrame:
+    rows = [
+        dict(zip(ROW, key, strict=True)) | row
+        for key, entry in explained(entries).items()
+        for row in kernels_of(launches_of(entry, key[2]))
+    ]
+    found = pd.DataFrame(rows, columns=KERNEL_COLUMNS)
+    return found.astype(
+        dict.fromkeys(["launches", "registers", "shared_bytes", "spill_bytes"], "Int64")
+    )
+
+
+def combined(launches: Sequence[Mapping[str, float | None]], scale: float = 1) -> dict[str, float]:
+    """The metrics of several launches as one. The sums are multiplied by `scale`."""
+    table = pd.DataFrame(launches, dtype=float)
+    stalls = [name for name in table if name.startswith("stall_")]
+    table[stalls] = table[stalls].fillna(0)
+    weights = table.get("ns", pd.Series(1.0, table.index)).fillna(1) + 1e-9
+    return {
+        name: scale * column.sum(min_count=1)
+        if name in SUMMED or name.endswith(".sum")
+        else (column * weights).sum(min_count=1) / weights.sum()
+        for name, column in table.items()
+    }
+
+
+def counters_of(
+    entry: Entry, variant: str
+) -> Iterator[tuple[str, dict[str, float], CountersRecord]]:
+    """Each profiled kernel's name, its metrics over all its launches, and its longest launch.
+
+    Where ncu took only the first launches of a kernel, those stand for the rest.
+    """
+    by_name: dict[str, list[CountersRecord]] = {}
+    for record in entry.counters.get(variant, ()):
+        by_name.setdefault(record["kernel"], []).append(record)
+    for name, records in by_name.items():
+        times = [launch["us"] for launch in launches_of(entry, variant) if launch["kernel"] == name]
+        scale = sum(times) / (sum(times[: len(records)]) or 1) or 1
+        metrics = combined([each["metrics"] for each in records], scale)
+        metrics["us"] = sum(times) or metrics.get("ns", math.nan) / 1e3
+        yield name, metrics, max(records, key=lambda each: each["metrics"].get("ns") or 0)
+
+
+def ratio(part: float, whole: float) -> float:
+    return part / whole if whole else math.nan
+
+
+def with_ratios(metrics: Mapping[str, float], problem_bytes: float) -> dict[str, Any]:
+    def of(*names: str) -> float:
+        return sum(metrics.get(name, math.nan) for name in names)
+
+    def largest(prefix: str, *but: str) -> str:
+        own = {
+            k.removeprefix(prefix): v for k, v in metrics.items() if k.startswith(prefix) and v > 0
+        }
+        return max((name for name in own if name not in but), key=own.__getitem__, default="")
+
+    dram_bytes = of("dram_read_bytes", "dram_write_bytes")
+    ideal_sectors = of("ideal_load_sectors", "ideal_store_sectors")
+    return {
+        **metrics,
+        "dram_bytes": dram_bytes,
+        "dram_ratio": ratio(dram_bytes, problem_bytes),
+        "sector_ratio": ratio(of("load_sectors", "store_sectors"), ideal_sectors),
+        "wavefront_ratio": ratio(of("wavefronts"), of("ideal_wavefronts")),
+        "active_threads": 32 - ratio(of("idle_threads"), of("instructions")),
+        "top_stall": largest("stall_", "selected", "not_selected"),
+        "busiest": largest("busy_"),
+    }
+
+
+def problem_bytes(entry: Entry, variant: str) -> float:
+    return (entry.case.get("probe_bytes") or {}).get(variant, entry.case.get("bytes") or 0)
+
+
+def counters(entries: Iterable[Entry]) -> pd.DataFrame:
+    rows = [
+        dict(zip([*ROW, "kernel"], [*key, name], strict=True))
+        | with_ratios(metrics, problem_bytes(entry, key[2]))
+        for key, entry in explained(entries).items()
+        for name, metrics, _ in counters_of(entry, key[2])
+    ]
+    others = sorted({name for row in rows for name in row} - {*LEADING, "ns"})
+    return pd.DataFrame(rows, columns=[*LEADING, *others])
