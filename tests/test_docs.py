@@ -25,7 +25,15 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/your-kernel.md", "docs/pytorch.md", "docs/cuda-cpp.md", "docs/reports.md"],
+    [
+        "README.md",
+        "docs/your-kernel.md",
+        "docs/pytorch.md",
+        "docs/cuda-cpp.md",
+        "docs/reports.md",
+        "docs/why.md",
+        "docs/tuning.md",
+    ],
 )
 def test_the_comparisons_run(page):
     """On the GPU, where there is one."""
@@ -37,7 +45,7 @@ def test_the_comparisons_run(page):
             pytest.skip("PyTorch is not installed")
         exec(block, scope)
         seen |= set(scope["run"].frame["status"])
-    needs_gpu = page in ("README.md", "docs/cuda-cpp.md")
+    needs_gpu = page in ("README.md", "docs/cuda-cpp.md", "docs/why.md")
     assert seen - {"skipped"} == (set() if needs_gpu and driver.why_no_gpu() else {"ok"})
 
 

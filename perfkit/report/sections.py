@@ -304,7 +304,9 @@ class Sections:
         """Where kernels are behind the baseline or a peer, in any mode, and what has no time."""
         rows = self._headlines
         items = [*losses(self._run), *self._reasons(rows[~rows["faulty"]])]
-        rivals = "the baseline or a peer" if self._run.variants("peer") else "the baseline"
+        baselines = {entry.baseline for entry in self._run.entries}
+        rivals = baselines.pop() if len(baselines) == 1 else "its baseline"
+        rivals += " or a peer" if self._run.variants("peer") else ""
         none = say(f"No kernel lost to {rivals}, and none went untimed.")
         return (bullets(items) if items else none) + self.caveat()
 

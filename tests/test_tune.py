@@ -1,0 +1,170 @@
+"""`pk.tune` on the CPU, with variants whose times and faults are known."""
+
+import os
+import re
+import time
+
+import numpy as np
+import pytest
+from toys import doubling, made_up, row
+
+import perfkit as pk
+from perfkit.project.configuration import RunConfiguration
+
+SHAPES = [{"n": 100}, {"n": 200}]
+
+
+def spin(us):
+    end = time.perf_counter() + us / 1e6
+    while time.perf_counter() < end:
+        pass
+
+
+def tiled(x, out, tile, fault="none"):
+    """It is fastest where `tile` is a hundredth of n. Each fault makes it faster still."""
+    if fault == "raises":
+        raise RuntimeError("no such kernel")
+    if fault == "crashes":
+        os.abort()
+    if fault == "wrong" or (fault == "wrong at 200" and len(x) == 200):
+        return
+    np.add(x, x, out=out)
+    if fault == "none":
+        spin(400 * (1 + abs(tile - len(x) / 100)) * (1.5 if (tile, len(x)) == (2, 100) else 1))
+
+
+def tune(space, variant=tiled, shapes=SHAPES, **options):
+    options = {"device": "cpu", "rounds": 8, "warmup": 0} | options
+    return pk.tune(doubling, variant, space, shapes, **options)
+
+
+def test_each_shape_has_its_winner_and_one_is_best_over_all(tmp_path):
+    tune({"tile": range(12, 0, -1)}, save=tmp_path / "run")
+    run = pk.load(tmp_path / "run")
+    best = run.best()
+    assert best[["n", "tile"]].to_numpy().tolist() == [[100, 1], [200, 2]]
+    assert best["median_us"].tolist() == pytest.approx([400, 400], 0.3)
+    assert re.search(r"tiled\(tile=1\) is best over all shapes.*% at n=200", repr(run))
+    assert "Of 12 configurations, 12 were tried" in repr(run) and len(repr(run).splitlines()) < 16
+    assert "dropped early" in row(run, "tiled(tile=9)").reason
+    assert row(run, "tiled(tile=12)").verdict == "baseline"
+    (line, _) = run.plot.parameters().axes[0].lines
+    assert len(line.get_ydata()) == 12 and line.get_ydata()[0] == 1
+
+
+def test_the_winner_s_time_comes_from_fresh_samples():
+    run = tune({"tile": [1, 2, 3]}, shapes=SHAPES[:1])
+    own = run.samples.query("variant == 'tiled(tile=1)'")["us"]
+    assert len(own) == 8 and run.best()["median_us"][0] == own.median()
+
+
+@pytest.mark.parametrize("fault", ["wrong", "wrong at 200"])
+def test_no_configuration_wins_without_the_whole_gate(fault):
+    run = tune({"fault": [fault, "none"], "tile": range(1, 12)})
+    assert run.best()[["fault", "tile"]].to_numpy().tolist() == [["none", 1], ["none", 2]]
+    assert "failed" in set(run.wide().query("fault == @fault and tile == 5")["status"])
+    assert row(run, "tiled(fault=none, tile=1)").verdict == "baseline"
+
+
+def test_what_cannot_run_is_skipped_with_its_reason():
+    run = tune({"tile": [1, 2], "fault": ["raises", "none"]})
+    skipped = row(run, "tiled(tile=1, fault=raises)")
+    assert skipped.status == "skipped" and "no such kernel" in skipped.reason
+    assert repr(run).count("no such kernel") == 1 and len(run.best()) == 2
+    nothing = tune({"tile": [1], "fault": ["raises"]})
+    assert nothing.best().empty and "no configuration was right" in nothing._repr_html_()
+
+
+def test_in_a_comparison_too_a_lack_of_resources_is_no_failure():
+    class OutOfResources(Exception):
+        pass
+
+    def greedy(x):
+        raise OutOfResources("out of resource: shared memory, Required: 300000")
+
+    found = row(pk.compare(doubling, greedy, SHAPES[:1], device="cpu"))
+    assert found.status == "skipped" and "shared memory" in found.reason
+
+
+def test_a_constraint_takes_parameters_and_shape_keys():
+    run = tune({"tile": [1, 2, 3, 50]}, constraint=lambda tile, n: tile < 10 and tile != n / 100)
+    assert run.best()["tile"].tolist() in ([2, 1], [2, 3], [3, 1], [3, 3])
+    assert (
+        "constraint" in row(run, "tiled(tile=1)").reason and "tiled(tile=50)" not in run.variants()
+    )
+
+
+def test_a_budget_samples_a_space_that_is_too_large():
+    def wide(x, a, b, c):
+        spin(300)
+        return x + x
+
+    space = dict.fromkeys("abc", range(10**4))
+    with pytest.raises(pk.UsageError, match="1,000,000,000,000 configurations"):
+        tune(space, wide)
+    run = tune(space, wide, budget_s=1)
+    assert len(run.best()) == 2 and run.wide()["a"].nunique() > 2 and run.complete
+
+
+def test_an_interrupt_keeps_what_is_done():
+    def interrupted(x, out, tile):
+        if tile == 5:
+            raise KeyboardInterrupt
+        tiled(x, out, tile)
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        tune({"tile": [3, 1, 5, 7]}, interrupted)
+    with pytest.warns(UserWarning, match="cut off"):
+        run = pk.load(re.search(r"pk.load\('(.*)'\)", caught.value.__notes__[0])[1])
+    assert run.best()["tile"].tolist() == [1] and not run.complete
+    assert "not reached" in row(run, "interrupted(tile=7)").reason
+
+
+def test_isolation_survives_a_configuration_that_crashes():
+    run = tune({"fault": ["crashes", "none"], "tile": [1]}, shapes=SHAPES[:1], isolate=True)
+    assert run.best()["fault"].tolist() == ["none"]
+    assert "SIGABRT" in row(run, "tiled(fault=crashes, tile=1)").reason
+
+
+@pytest.mark.parametrize(
+    ("space", "options", "words"),
+    [
+        ([1, 2], {}, "must be a dict"),
+        ({}, {}, "must be a dict"),
+        ({"tile": 4}, {}, "list of values"),
+        ({"tile": []}, {}, "list of values"),
+        ({"tyle": [1]}, {}, "Did you mean 'tile'"),
+        ({"tile": [1]}, {"budget_s": -1}, "number of seconds"),
+        ({"tile": [1]}, {"constraint": lambda tile: False}, "allows no configuration"),
+        ({"tile": [1]}, {"constraint": lambda tyle: True}, "tyle"),
+        ({"tile": [1]}, {"round": 3}, "Did you mean 'rounds'"),
+        ({"tile": [1]}, {"variant": [tiled, spin]}, "one variant"),
+    ],
+)
+def test_bad_input(space, options, words):
+    with pytest.raises(pk.UsageError, match=words):
+        tune(space, **options)
+
+
+def test_best_names_ties_and_serves_a_plain_grid():
+    times = {f"k(size={at})": 10 + (0.001 * at if at < 3 else at) for at in range(200)}
+    run = made_up({1: times | {"k(size=200)": "bad"}})
+    (best,) = run.best().to_dict("records")
+    assert sorted([best["variant"], *best["ties"]]) == [f"k(size={at})" for at in range(3)]
+    assert "in a tie with 2 more" in repr(run) and len(repr(run).splitlines()) < 20
+
+
+def test_a_study_replays_a_tuning_and_notices_another_space(tmp_path, monkeypatch, no_gpu):
+    def tuned(configuration, tiles):
+        for name, value in configuration.as_environment().items():
+            monkeypatch.setenv(name, value)
+        study = pk.Study("s", rounds=8, warmup=0, fallback="cpu")
+        study.tune(doubling, tiled, {"tile": tiles}, SHAPES)
+        return study.finish()
+
+    path = str(tmp_path / "s.jsonl")
+    live = tuned(RunConfiguration(record_to=path), [3, 2, 1])
+    again = tuned(RunConfiguration(replay_from=path), [3, 2, 1])
+    assert again.best().equals(live.best()) and not again.frame["stale"].any()
+    assert again.plot.parameters()._repr_html_() == live.plot.parameters()._repr_html_()
+    assert tuned(RunConfiguration(replay_from=path), [3, 2]).frame["stale"].all()
