@@ -3,6 +3,7 @@
 import collections
 import functools
 import pickle
+import re
 import sys
 import time
 import types
@@ -129,6 +130,7 @@ def test_a_run_without_the_pass_has_empty_tables_and_says_so():
         (lambda: "yes", "True, False or a pk.Explain"),
         (lambda: pk.Explain(metrics=["a,b --set full"]), "no metric's name"),
         (lambda: pk.Explain(variants="doubel"), "Did you mean 'double'"),
+        (lambda: pk.Explain(shapes={"N": 1000}), "Did you mean 'n=1000'"),
         (lambda: pk.Explain(budget_s=0), "must be seconds"),
         (lambda: pk.Explain(shapes=["n=1"]), "must be dicts"),
     ],
@@ -209,6 +211,26 @@ def test_an_ncu_that_refuses_or_hangs_gives_a_reason(script, words, tmp_path, mo
         assert words in count({"row": ["k"]})["row"]
 
 
+def test_numba_s_symbols_match_across_processes_and_options(tmp_path):
+    first, second = (f"_ZN8__main__1kB{tags}E5ArrayIfE" for tags in ("2v1B4cw51", "3v12B4cw99"))
+    assert names.stable(first) == names.stable(second) != names.stable(first.replace("1k", "1j"))
+    words = ncu.command(tmp_path, tmp_path, [], True, [names.stable(first), "a$b"], 1)
+    pattern = next(word for word in words if word.startswith("regex:")).removeprefix("regex:")
+    assert (
+        re.search(pattern, second) and re.search(pattern, "a$b") and not re.search(pattern, "a$bc")
+    )
+
+
+def test_no_row_gets_another_s_counters():
+    plan = dict.fromkeys("abc", ("k",))
+    launches = [{"symbol": "k", "of": row} for row in "ac"]
+    found = counting.attributed(plan, launches, {0: "", 1: "out of memory", 2: ""}, "?")
+    assert found == {"a": launches[:1], "b": "out of memory"}
+    assert counting.attributed(plan, None, {0: ""}, "it hung") == {"b": "it hung"}
+    too_many = counting.attributed(plan, launches * 2, dict.fromkeys(range(3), ""), "?")
+    assert set(too_many.values()) == {counting.MISMATCH}
+
+
 def test_the_costliest_kernels_all_occur_among_the_first_launches():
     launches = [{"symbol": s, "us": {"a": 9, "b": 5, "c": 1}[s]} for s in "c" + "a" * 20 + "b" * 9]
     assert counting.costliest(launches) == ["a"]
@@ -217,6 +239,14 @@ def test_the_costliest_kernels_all_occur_among_the_first_launches():
 
 def send_result(packed, channel):
     channel.send(pickle.loads(packed)())
+
+
+def test_a_child_gets_a_script_s_cached_function():
+    @functools.cache
+    def factorial(n=4):
+        return n * factorial(n - 1) if n else 1
+
+    assert children.run(functools.partial(send_result, pickling.dumps(factorial)), 10).items == [24]
 
 
 def test_a_child_finds_a_module_that_was_loaded_by_its_path(tmp_path, monkeypatch):

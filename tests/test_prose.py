@@ -18,6 +18,8 @@ COLD, WARM, BATCHED = ("cold", "graph"), ("warm", "graph"), ("batched", "host")
 def test_a_template_formats_numbers_and_keeps_values_as_text():
     text = say("{a}× and {b:.0%} of {c[k]}. Done.", a=1.23456, b=0.5, c={"k": "{a} <b>"}).text
     assert text == "1.23× and 50% of {a} <b>. Done."
+    assert say("{a!r:>{w}} {b}", a="x", w=4, b=True).text == "'x' True"
+    assert "at" not in say("It is {a}, e.g. at {b}. B is {b}.", a=None, b=3).text.split()
     assert say("{not a template} nan").text == "{not a template} nan"
     with pytest.raises(pk.UsageError, match="Did you mean 'gain'"):
         say("{gian}.", gain=1)

@@ -1,5 +1,6 @@
 """`pk.tune` on the CPU, with variants whose times and faults are known."""
 
+import itertools
 import os
 import re
 import time
@@ -118,6 +119,43 @@ def test_an_interrupt_keeps_what_is_done():
         run = pk.load(re.search(r"pk.load\('(.*)'\)", caught.value.__notes__[0])[1])
     assert run.best()["tile"].tolist() == [1] and not run.complete
     assert "not reached" in row(run, "interrupted(tile=7)").reason
+
+
+def test_an_interrupt_in_the_finals_keeps_them_too():
+    calls = itertools.count()
+
+    def interrupted(x, out, tile):
+        if next(calls) == 50:
+            raise KeyboardInterrupt
+        tiled(x, out, tile)
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        tune({"tile": [3, 1]}, interrupted, SHAPES[:1], rounds=40)
+    with pytest.warns(UserWarning, match="cut off"):
+        run = pk.load(re.search(r"pk.load\('(.*)'\)", caught.value.__notes__[0])[1])
+    assert run.best()["tile"].tolist() == [1]
+
+
+def test_wrong_finalists_do_not_make_the_right_one_be_timed_again_and_again():
+    calls = []
+
+    def mostly_wrong(x, out, k):
+        if k == 0:
+            calls.append(k)
+            tiled(x, out, 1)
+
+    run = tune({"k": range(60)}, mostly_wrong, SHAPES[:1], rounds=40)
+    assert run.best()["k"].tolist() == [0] and len(calls) < 200
+    assert "and 1 passed the gate" in repr(run)
+
+
+def test_none_is_a_value_like_any_other_and_the_winner_is_explained_by_its_function_s_name():
+    def optional(x, out, k):
+        tiled(x, out, 1 if k is None else 2 + k)
+
+    run = tune({"k": [1, None, 2]}, optional, SHAPES[:1], explain=pk.Explain(variants="optional"))
+    assert run.best()["k"][0] is None and "For optional(k=None), only a GPU" in repr(run)
+    assert len(run.plot.parameters().axes[0].get_xticks()) == 3
 
 
 def test_isolation_survives_a_configuration_that_crashes():

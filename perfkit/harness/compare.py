@@ -68,7 +68,7 @@ def compare(
         devices=devices,
         explain=explain,
     )
-    return run_of(Sweep.checked(problem, variants, shapes, options), save)
+    return run_of(Sweep.checked(problem, variants, shapes, options).check_explained(), save)
 
 
 def run_of(sweep: Sweep, save: str | os.PathLike[str] | None) -> Run:
@@ -101,7 +101,8 @@ def open_journal(save: str | os.PathLike[str] | None) -> Journal:
 def leave_journal(recorder: Recorder, error: BaseException) -> None:
     """After an interruption: keeps the journal if it holds any row, and says where it is."""
     assert recorder.journal is not None
-    if any(record["record"] in ("gate", "observation") for record in recorder.records):
+    results = ("gate", "observation", "screening")
+    if any(record["record"] in results for record in recorder.records):
         if kept := recorder.journal.abandon():
             error.add_note(f"The rows finished so far can be read with pk.load({str(kept)!r}).")
     else:

@@ -18,7 +18,7 @@ from perfkit import files
 from perfkit.errors import Error
 from perfkit.harness import children, profiled_launches
 from perfkit.harness.profiled_launches import Row
-from perfkit.profile import ncu
+from perfkit.profile import names, ncu
 from perfkit.runs.records import TracedLaunch
 from perfkit.spec import Explain, Options
 
@@ -31,7 +31,12 @@ MOST_KERNELS = 4
 SHORT_US = 4
 # After its budget, a child has this long to finish the variant that it is on.
 GRACE_S = 20
+# ncu launches a kernel many times, so a variant has this many times its usual limit.
+REPLAY_FACTOR = 5
+# A child that stops at one variant is started again for the others, this often in a sweep.
+MOST_RESTARTS = 3
 NO_TIME = "the pass ran out of time; raise pk.Explain(budget_s=)"
+MISMATCH = "ncu saw other kernels than the trace did"
 # A row's result is its profiled launches, or the reason that there are none.
 Results = dict[Row, list[dict[str, Any]] | str]
 Plan = Mapping[Row, Sequence[str]]
@@ -65,18 +70,20 @@ class Counting:
         self._settings = options.explain or Explain()
         self._deadline = deadline
         self.unknown: list[str] = []
+        self._restarts = 0
 
     @contextmanager
     def started(self, symbols: Sequence[str] = ()) -> Iterator[Callable[[Plan], Results]]:
         """Starts ncu, whose start is slow. What it yields takes each row's symbols, and counts."""
         known = [each for each in self._settings.metrics if each not in self.unknown]
         metrics = [each for each in [*ncu.METRICS, *known] if each not in self.unknown]
+        timeout = REPLAY_FACTOR * self._options.timeout
         cold = "cold" in self._options.modes
         with tempfile.TemporaryDirectory(prefix="perfkit-") as name, ThreadPoolExecutor(1) as pool:
             report, plan_file = Path(name) / "report.ncu-rep", Path(name) / "plan"
             launcher = ncu.command(self._program, report, metrics, cold, symbols, FIRST_LAUNCHES)
             task = functools.partial(profiled_launches.profile, self._sweep, plan_file)
-            child = pool.submit(in_child, task, self._options.timeout, self._deadline, launcher)
+            child = pool.submit(in_child, task, timeout, self._deadline, launcher)
 
             def count(plan: Plan) -> Results:
                 files.replace(plan_file, pickle.dumps(list(plan)))
@@ -85,7 +92,12 @@ class Counting:
                     self.unknown.append(str(refused))
                     with self.started(symbols) as again:
                         return again(plan)
-                return self._results(plan, outcome, report, known) if plan else {}
+                results = self._results(plan, outcome, report, known) if plan else {}
+                if rest := {row: own for row, own in plan.items() if row not in results}:
+                    self._restarts += 1
+                    with self.started(symbols) as again:
+                        results |= again(rest)
+                return results
 
             try:
                 yield count
@@ -102,25 +114,20 @@ class Counting:
     def _results(
         self, plan: Plan, outcome: children.Outcome, report: Path, metrics: Sequence[str]
     ) -> Results:
+        """The rows up to the first that went wrong. Those that it leaves out need another run."""
         failure = ncu.why_failed(outcome.log) or why_unreached(outcome, self._deadline)
-        if not report.exists():
-            return dict.fromkeys(plan, failure)
-        self._keep(report)
-        try:
-            launches = iter(ncu.read(self._program, report, metrics))
-        except (Error, subprocess.TimeoutExpired) as error:
-            return dict.fromkeys(plan, str(error))
-        # The report has no mark between rows, so the trace says how many launches each has.
         errors = dict(outcome.items)
-        results: Results = dict.fromkeys(plan, failure)
-        for at, (row, symbols) in enumerate(plan.items()):
-            own = list(itertools.islice(launches, len(symbols)))
-            if errors.get(at):
-                results[row] = errors[at]
-            elif Counter(each["symbol"] for each in own) == Counter(symbols):
-                results[row] = own
-            elif at in errors:
-                results[row] = "ncu saw other kernels than the trace did"
+        launches = None
+        if report.exists():
+            self._keep(report)
+            try:
+                launches = ncu.read(self._program, report, metrics)
+            except (Error, subprocess.TimeoutExpired) as error:
+                failure = str(error)
+        results = attributed(plan, launches, errors, failure)
+        is_hopeless = failure in (ncu.PERMIT, NO_TIME) or not outcome.variant or not results
+        if is_hopeless or self._restarts >= MOST_RESTARTS:
+            return dict.fromkeys(plan, failure) | results
         return results
 
     def _keep(self, report: Path) -> None:
@@ -129,6 +136,27 @@ class Counting:
             folder = Path(self._settings.keep).expanduser()
             paths = (folder / f"{stem}-{number}.ncu-rep" for number in itertools.count(1))
             files.replace(next(path for path in paths if not path.exists()), report.read_bytes())
+
+
+def attributed(
+    plan: Plan, launches: list[dict[str, Any]] | None, errors: Mapping[int, str], failure: str
+) -> Results:
+    """Gives each row its launches, as far as the first row that went wrong.
+
+    A report has no mark between rows, so the trace says how many launches each has. `errors` has
+    each row that the child finished, by its place, with "" if all was well.
+    """
+    results: Results = {}
+    remaining = iter(launches or ())
+    for at, (row, symbols) in enumerate(plan.items()):
+        if reason := errors.get(at, failure):
+            return results | {row: reason}
+        if launches is not None:
+            own = list(itertools.islice(remaining, len(symbols)))
+            if Counter(names.stable(each["symbol"]) for each in own) != Counter(symbols):
+                return results | {row: MISMATCH}
+            results[row] = own
+    return dict.fromkeys(plan, MISMATCH) if next(remaining, None) else results
 
 
 def costliest(kernels: Sequence[TracedLaunch]) -> list[str]:

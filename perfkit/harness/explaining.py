@@ -20,7 +20,7 @@ from perfkit.harness.recorder import Recorder
 from perfkit.profile import names, ncu
 from perfkit.runs.entries import Entry, entries_of
 from perfkit.runs.records import Record, SourceLine, TracedLaunch
-from perfkit.spec import Explain, Options, Problem, Variant
+from perfkit.spec import Explain, Options, Problem, Variant, with_defaults
 
 WAITING = "its kernels may wait for each other, and ncu runs them one at a time"
 DIFFERENT = "in the child process it launched other kernels than were timed, as autotuners may"
@@ -35,10 +35,7 @@ class Explaining:
         self._problem = problem
         self._options = options
         self._settings = options.explain or Explain(variants=[])
-        wanted = self._settings.variants
-        self._variants = {
-            each.name: each for each in variants if wanted is None or each.name in wanted
-        }
+        self._variants = {each.name: each for each in variants if self._settings.names(each.name)}
         self._refused: dict[str, str] = {}
         for name, variant in self._variants.items():
             if device.card.kind != "gpu":
@@ -59,7 +56,9 @@ class Explaining:
         self._deadline = time.monotonic() + self._settings.budget_s
         entries = {entry.text: entry for entry in entries_of(recorder.last_sweep(), 0)}
         rows = []
-        for entry in (each for each in entries.values() if self._settings.covers(each.shape)):
+        for entry in entries.values():
+            if not self._settings.covers(with_defaults(self._problem, entry.shape)):
+                continue
             for name in self._variants:
                 if any(entry.timed(name, mode) for mode in entry.modes):
                     row = Row(entry.text, name, entry.shape, "launched" in entry.gates[name])
@@ -90,15 +89,27 @@ class Explaining:
     def _lacks_counters(self, rows: Sequence[Row], reason: str) -> None:
         self._give_up(rows, f"there are no counters, since {reason}")
 
+    def _traced(self, rows: list[Row]) -> dict[Row, list[TracedLaunch] | str]:
+        """Each row's launches, or why it has none. A variant that ends its child costs no other."""
+        results: dict[Row, Any] = {}
+        for restart in range(counting.MOST_RESTARTS + 1):
+            task = functools.partial(profiled_launches.trace, self._packed, rows)
+            outcome = counting.in_child(task, self._options.timeout, self._deadline)
+            results |= {rows[at]: result for at, result in outcome.items}
+            if not (rows := rows[len(outcome.items) :]):
+                break
+            reason = counting.why_unreached(outcome, self._deadline)
+            results[rows[0]] = reason
+            is_last = restart == counting.MOST_RESTARTS or reason == counting.NO_TIME
+            if not (rows := rows[1:]) or is_last or not outcome.variant:
+                return results | dict.fromkeys(rows, reason)
+        return results
+
     def _trace(
         self, rows: list[Row], entries: Mapping[str, Entry]
     ) -> dict[Row, list[TracedLaunch]]:
-        task = functools.partial(profiled_launches.trace, self._packed, rows)
-        outcome = counting.in_child(task, self._options.timeout, self._deadline)
-        results = dict(outcome.items)
         traces = {}
-        for at, row in enumerate(rows):
-            launches = results.get(at, counting.why_unreached(outcome, self._deadline))
+        for row, launches in self._traced(rows).items():
             if isinstance(launches, str):
                 self._give_up([row], f"it was not traced: {launches}")
                 continue

@@ -1,5 +1,6 @@
 """Sends a user's problem and variants to a child process, with what they need around them."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import io
@@ -11,6 +12,7 @@ from typing import Any
 
 import cloudpickle
 
+CACHED = type(functools.cache(print))
 JIT_SETTINGS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
@@ -21,9 +23,13 @@ def dumps(value: object) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Also takes Triton's kernels, which hold locks and read their own source."""
+    """Also takes Triton's kernels, which hold locks, and a script's own cached functions."""
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is CACHED and (
+            value.__module__ == "__main__" or "<locals>" in value.__qualname__
+        ):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         jit = sys.modules.get("triton.runtime.jit")
         if type(value) is not getattr(jit, "JITFunction", None):
             return super().reducer_override(value)
@@ -33,6 +39,10 @@ class _Pickler(cloudpickle.Pickler):
             linecache.getlines(value.fn.__code__.co_filename),
             settings,
         )
+
+
+def _cached(fn: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(fn)
 
 
 def _triton_kernel(fn: Callable[..., Any], lines: list[str], settings: dict[str, Any]) -> object:

@@ -133,5 +133,6 @@ def _each_row(
                 with device.using(variant.library):
                     result = visit(Ready(row, Binding(inputs, variant), "cold" in options.modes))
             except Exception as error:
+                device.synchronize()  # This ends the child if the context is ruined.
                 result = describe(error)
             channel.send((at, result))

@@ -80,16 +80,25 @@ class Sweep:
                 if difflib.get_close_matches(name, problem.edge_cases.keys() - each.limits.keys()):
                     raise unknown(f"edge case in {each.part('limits')},", name, problem.edge_cases)
         _warn_of_replaced(checked)
-        names = [each.name for each in checked]
-        for name in options.explain.variants or () if options.explain else ():
-            if name not in names:
-                raise unknown("variant to explain,", name, names)
         if problem.arrays == "torch":
             checked = [
                 replace(each, arrays="torch") if isinstance(each.arrays, Default) else each
                 for each in checked
             ]
         return cls(problem, checked, checked_shapes(problem, shapes), options)
+
+    def check_explained(self) -> "Sweep":
+        """Raises UsageError if `explain` names a variant or a shape that is not here."""
+        if explain := self.options.explain:
+            known = [each.name for each in self.variants]
+            for name in explain.variants or ():
+                if name.partition("(")[0] not in {each.partition("(")[0] for each in known}:
+                    raise unknown("variant to explain,", name, known)
+            shapes = [with_defaults(self.problem, shape) for shape in self.shapes]
+            for wanted in explain.shapes or ():
+                if not any(wanted.items() <= shape.items() for shape in shapes):
+                    raise unknown("shape to explain,", shape_text(wanted), map(shape_text, shapes))
+        return self
 
     def declaration(self) -> SweepRecord:
         """The record that names every row to come. Making it runs none of the user's code."""

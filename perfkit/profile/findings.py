@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from perfkit.profile import tables
-from perfkit.profile.rules import EXCESS, RULES, Profile
+from perfkit.profile.rules import RULES, SECTOR_BYTES, Profile
 from perfkit.runs.data import RunData
 from perfkit.runs.entries import DRAM_ROOFS, Entry
 from perfkit.runs.records import SourceLine
@@ -23,6 +23,7 @@ LATENCY_US = 2
 SHORT_US = 4
 # With its start and its end, a launch costs this many times what an empty one does.
 LAUNCH_FACTOR = 2.5
+EXTRA_TRAFFIC = 1.25
 COLUMNS = [*tables.ROW, "rank", "kind", "evidence", "line", "advice", "cost_us", "kernel"]
 COLUMNS += ["file", "code"]
 Row = Mapping[str, Any]
@@ -132,12 +133,14 @@ def _launch_bound(run: RunData, row: Row, entry: Entry) -> Iterator[Finding]:
 def _extra_traffic(run: RunData, row: Row, entry: Entry) -> Iterator[Finding]:
     name = row["variant"]
     kernels = [metrics for _, metrics, _ in tables.counters_of(entry, name)]
+    # L2 may still hold what was written when a kernel ends, so the stores count too.
+    stored = [SECTOR_BYTES * each.get("ideal_store_sectors", 0) for each in kernels]
     moved = sum(
-        each.get(f"dram_{way}_bytes", math.nan) for each in kernels for way in ("read", "write")
+        each.get("dram_read_bytes", math.nan) + max(each.get("dram_write_bytes", 0), own)
+        for each, own in zip(kernels, stored, strict=True)
     )
     needed = tables.problem_bytes(entry, name)
-    # The writes that L2 still holds at the end are not counted, so a smaller excess will do.
-    if not needed or not moved > (1 + EXCESS) / 2 * needed:
+    if not needed or not moved > EXTRA_TRAFFIC * needed:
         return
     rate = run.roofs["value"].reindex(DRAM_ROOFS).max()
     busy_us = sum(each["us"] for each in kernels)

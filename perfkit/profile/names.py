@@ -21,6 +21,12 @@ def readable(symbol: str) -> str:
     return f"{name}<{operations[0] if operations else template[1:40] + '…'}>" if template else name
 
 
+def stable(symbol: str) -> str:
+    """What stays the same in another process. Numba adds a serial number and its options."""
+    start, *rest = re.split(r"B\d+v\d+B", symbol)
+    return f"{start}*" if rest and symbol.startswith("_ZN") else symbol
+
+
 def demangled(symbol: str) -> str:
     """A symbol that is not C++'s stays as it is."""
     if not symbol.startswith("_Z"):

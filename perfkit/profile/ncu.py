@@ -44,7 +44,7 @@ def command(
     words += ["--cache-control", "all" if cold else "none", "--section", "SourceCounters"]
     words += ["--metrics", ",".join(metrics)]
     if symbols:
-        pattern = "|".join(re.sub(r"\W", ".", symbol) for symbol in symbols)
+        pattern = "|".join(re.sub(r"[^\w*]", ".", symbol).replace("*", ".*") for symbol in symbols)
         words += ["--kernel-name-base", "mangled", "--kernel-name", f"regex:^({pattern})$"]
         words += ["--launch-count", str(most)]
     return words

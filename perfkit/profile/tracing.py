@@ -64,7 +64,7 @@ class Tracer:
         fit = occupancy(self._sm, math.prod(block), activity.registers_per_thread, shared_bytes)
         return launch | {
             "kernel": names.readable(activity.name),
-            "symbol": activity.name,
+            "symbol": names.stable(activity.name),
             "grid": grid,
             "block": block,
             "registers": activity.registers_per_thread,

@@ -43,6 +43,8 @@ def replay(
                 gaps.append(f"{problem} was recorded with {setting}={recorded[setting]}")
         if declared.get("explained") and not recorded.get("explained"):
             gaps.append(f"{problem} was recorded without explain=True")
+        if "space" in recorded:
+            served["space"] = recorded["space"]
         served["warmup"] = recorded["warmup"]
         served["rounds"] = recorded["rounds"]
         served["tolerance"] = recorded["tolerance"]

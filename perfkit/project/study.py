@@ -93,7 +93,7 @@ class Study:
         **options: Any,
     ) -> Run:
         """As `pk.compare`, with the study's settings as defaults. It returns this sweep's rows."""
-        return self._run_of(Sweep.checked(problem, variants, shapes, self._with(options)))
+        return self._run_of(self._sweep(problem, variants, shapes, options))
 
     def tune(
         self,
@@ -107,16 +107,20 @@ class Study:
         **options: Any,
     ) -> Run:
         """As `pk.tune`, with the study's settings as defaults. It returns this sweep's rows."""
-        sweep = Sweep.checked(problem, variant, shapes, self._with(options))
+        sweep = self._sweep(problem, variant, shapes, options)
         return self._run_of(Tuning.of(sweep, space, constraint, budget_s))
 
-    def _with(self, options: Mapping[str, Any]) -> Options:
+    def _sweep(
+        self, problem: Problem, variants: object, shapes: object, options: Mapping[str, Any]
+    ) -> Sweep:
         for name in set(options) - set(SWEEP_OPTIONS):
             raise unknown("option", name, SWEEP_OPTIONS)
         settings = vars(self._options) | dict(options) | {"device": self.device}
         if self._configuration.quick and self.live:
             settings |= QUICK
-        return Options.checked(**settings)
+        sweep = Sweep.checked(problem, variants, shapes, Options.checked(**settings))
+        # What the study as a whole is to explain may be in another sweep.
+        return sweep.check_explained() if "explain" in options else sweep
 
     def _run_of(self, sweep: Sweep) -> Run:
         if self._configuration.quick:

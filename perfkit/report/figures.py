@@ -177,7 +177,7 @@ def legend(made: Figure, looks: Iterable[tuple[str, Look]]) -> None:
     pairs = [(literal(label, TITLE_LETTERS), look) for label, look in looks]
     handles = [Line2D([], [], **{"linestyle": "", **look}) for _, look in pairs]
     longest = max((len(label) for label, _ in pairs), default=1)
-    columns = max(min(len(pairs), 125 // (longest + 8)), 1)
+    columns = max(min(len(pairs), 112 // (longest + 7)), 1)
     made.set_figheight(made.get_figheight() + 0.2 * math.ceil(len(pairs) / columns))
     box = made.legend(
         handles,

@@ -59,7 +59,7 @@ class _Renderer(IPythonRenderer):
 
     def block_math(self, body: str) -> str:
         lines = re.split(r"\\\\", LINES.sub("", body))
-        if r"\begin" in "".join(lines):
+        if any(r"\begin" in line or line.count("{") != line.count("}") for line in lines):
             lines = [body]
         return "".join(f'<span class="formula">{_formula(x)}</span>' for x in lines if x.strip())
 

@@ -14,6 +14,7 @@ from perfkit.report.plots import Plots
 from perfkit.report.source import Listings
 from perfkit.report.verdicts import percent, ratio_text
 from perfkit.runs.data import Names, RunData
+from perfkit.runs.entries import DROPPED, UNREACHED
 from perfkit.runs.frame import KEY
 from perfkit.runs.versus import WORDS, Versus
 from perfkit.spec import GPU_MODES, Mode
@@ -67,8 +68,8 @@ class Sections:
 
     def __init__(self, run: RunData) -> None:
         self._run = run
-        self._frame = run.frame
-        self._headlines = run.frame[run.frame["headline"]]
+        self._frame = run.frame[~run.frame["reason"].isin([DROPPED, UNREACHED])]
+        self._headlines = self._frame[self._frame["headline"]]
 
     def summary(self, every_mode: bool = False, most: int | None = None) -> Block:
         run = self._run
@@ -229,6 +230,8 @@ class Sections:
         owners: dict[tuple[str, str, str], dict[str, None]] = {}
         for entry in self._run.entries:
             for name, each in entry.variants.items():
+                if entry.screening and name not in entry.gates:
+                    continue
                 notes = ["baseline"] if name == entry.baseline else []
                 if each["role"] != "kernel":
                     notes.append(each["role"])

@@ -11,7 +11,9 @@ from perfkit.errors import unknown
 from perfkit.runs.versus import Versus
 
 FORMATTER = string.Formatter()
-SENTENCE_END = re.compile(r"(?<=[.?!])\s+(?![^{}]*\})")
+ABBREVIATIONS = ("vs", "e.g", "i.e", "cf", "approx", "etc", "ca", "Fig", "incl")
+NOT_ABBREVIATED = "".join(rf"(?<!\b{re.escape(each)}\.)" for each in ABBREVIATIONS)
+SENTENCE_END = re.compile(rf"(?<=[.?!]){NOT_ABBREVIATED}\s+(?![^{{}}]*\}})")
 
 
 def filled(
@@ -33,10 +35,11 @@ def filled(
             left_out += 1
             continue
         text = ""
-        for words, field, form, _ in pieces:
-            value = "" if field is None else found[field]
-            is_plain_number = isinstance(value, numbers.Real) and not form
-            text += words + (number(value) if is_plain_number else format(value, form or ""))
+        for words, field, form, conversion in pieces:
+            value = "" if field is None else FORMATTER.convert_field(found[field], conversion)
+            form = FORMATTER.vformat(form or "", (), values)
+            is_plain_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+            text += words + (number(value) if is_plain_number and not form else format(value, form))
         kept.append(text)
     return kept, left_out
 

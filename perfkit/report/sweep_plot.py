@@ -44,6 +44,8 @@ def sweep(run: RunData, rows: pd.DataFrame, key: str, column: str) -> Figure:
         notes = [left_out]
         looks = figures.distinct_styles(run, rows["line"].unique())
         keys = figures.variant_keys(rows, looks)
+    if any(entry.screening for entry in run.entries):
+        notes.append("Shows only a tuning's finalists; plot.parameters() has the others.")
     groups = _panels(rows, key, [] if key in SIZES else shape_keys)
     if len(groups) > MOST_PANELS:
         notes.append(f"Shows {MOST_PANELS} of {len(groups)} panels, evenly spaced.")

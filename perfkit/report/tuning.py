@@ -8,7 +8,7 @@ from perfkit.report.figures import Figure, literal
 from perfkit.report.markup import NOTHING, Block, bullets, number, say, table
 from perfkit.runs.best import contenders, overall
 from perfkit.runs.data import RunData
-from perfkit.runs.entries import DROPPED
+from perfkit.runs.entries import DROPPED, UNREACHED
 from perfkit.runs.wide import key_columns
 
 # A grid of more variants than this is shown as a tuning is.
@@ -68,9 +68,10 @@ def _verdict(rows: pd.DataFrame, best: pd.DataFrame) -> str:
 
 def _counts(run: RunData) -> str:
     sweeps = {id(entry.sweep): entry.sweep for entry in run.entries}.values()
-    tried = sum(len(sweep["variants"]) for sweep in sweeps)
     space = sum(sweep.get("space") or len(sweep["variants"]) for sweep in sweeps)
-    timed = len(run.frame[run.frame["status"] == "ok"].groupby(["problem", "variant"]))
+    rows = run.frame[run.frame["headline"]]
+    tried = rows[rows["reason"] != UNREACHED].groupby(["problem", "variant"]).ngroups
+    timed = contenders(rows).groupby(["problem", "variant"]).ngroups
     first = verdicts.listed(list(dict.fromkeys(entry.baseline for entry in run.entries)), 2)
     return (
         f"Of {space:,} configurations, {tried:,} were tried, and {timed:,} passed the gate and "
@@ -110,7 +111,10 @@ def parameters(run: RunData) -> Figure:
     """A panel for each parameter: the best time that each of its values allows, at each shape."""
     title = "What each parameter's value costs, with the others at their best"
     rows = rough_times(run)
-    names = [name for name in key_columns(run.entries)[1].values() if rows[name].nunique() > 1]
+    names = list(key_columns(run.entries)[1].values())
+    for name in (each for each in names if rows[each].dtype == object):
+        rows[name] = [str(each) if each is None else each for each in rows[name]]
+    names = [name for name in names if rows[name].nunique() > 1]
     if not names:
         return figures.empty(run, title, "", "No parameter was timed at two values.")
     several = rows["problem"].nunique() > 1

@@ -79,9 +79,12 @@ def _of_row(run: RunData, row: Row, entry: Entry) -> Block:
         return say(f"{opening}. That is near enough to have no finding.")
     if row["variant"] not in entry.traces:
         return say(f"{opening}.")
+    limit = "" if row["variant"] in entry.counters else " from the trace alone"
     if not (found := findings.findings_of(run, row, entry)):
         return say(
-            " ".join([f"{opening}. No rule explains the gap.", *_state(entry, row["variant"])])
+            " ".join(
+                [f"{opening}. No rule explains the gap{limit}.", *_state(entry, row["variant"])]
+            )
         )
     several = len({each["kernel"] for each in entry.traces[row["variant"]]["launches"]}) > 1
     return say(f"{opening}.") + bullets(_sentence(each, several) for each in found)

@@ -51,7 +51,7 @@ def wide(frame: pd.DataFrame, entries: Sequence[Entry]) -> pd.DataFrame:
     found = frame.copy()
     for before, columns, values in (("variant", keys, shapes), ("mode", parameters, settings)):
         for name, column in columns.items():
-            own = _column(each.get(name) for each in values)
+            own = _column(each.get(name, pd.NA) for each in values)
             found.insert(found.columns.get_loc(before), column, own.set_axis(found.index))
     return found
 
@@ -59,6 +59,8 @@ def wide(frame: pd.DataFrame, entries: Sequence[Entry]) -> pd.DataFrame:
 def _column(values: Iterable[object]) -> pd.Series:
     """Whole numbers stay whole beside gaps, and lists become tuples, which can be grouped."""
     column = pd.Series([_hashable(each) for each in values], dtype=object)
+    if any(each is None for each in column):  # It is a value like any other.
+        return column
     return column.convert_dtypes() if column.isna().any() else column.infer_objects()
 
 

@@ -54,6 +54,11 @@ class Explain:
         require(are_dicts, f"The shapes to explain must be dicts, not {self.shapes!r}.")
         require(is_seconds(self.budget_s), f"budget_s must be seconds, not {self.budget_s!r}.")
 
+    def names(self, variant: str) -> bool:
+        """The name of a function stands for all of its configurations."""
+        own = {variant, variant.partition("(")[0]}
+        return self.variants is None or not own.isdisjoint(self.variants)
+
     def covers(self, shape: Mapping[str, object]) -> bool:
         return self.shapes is None or any(each.items() <= shape.items() for each in self.shapes)
 

@@ -37,8 +37,8 @@ __global__ void in_double(const float* x, float* out, int n) {
 __global__ void indexed(const float* x, float* out, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     float held[32], value = x[i];
-    for (int step = 0; step < 32; step++) held[step] = step * value;
-    out[i] = held[2 + (n < 0) * i];
+    for (int step = 0; step < 32; step++) held[(step + n) % 32] = step * value;
+    out[i] = held[(n + 2) % 32];
 }
 """
 
@@ -86,6 +86,21 @@ def test_counters_find_flaws_in_cuda_cpp_and_take_further_metrics(tmp_path):
     assert counters["lts__t_sector_hit_rate.pct"].between(0, 101).all()
     assert "no metric no_such_metric" in run.section.why().text
     assert [path.name for path in (tmp_path / "a %b").iterdir()] == ["doubling-1.ncu-rep"]
+
+
+@pytest.mark.alone
+def test_numba_kernels_get_counters_and_lines_however_often_they_are_launched():
+    if ncu.find() is None:
+        pytest.skip("ncu is not installed")
+
+    def often(x, out, stream):
+        for _ in range(13):
+            by_numba(x, out, stream)
+
+    run = pk.compare(doubling, [by_numba, often], SHAPE, explain=True, **QUICK)
+    assert run.counters["variant"].tolist() == ["by_numba", "often"], run.section.why().text
+    assert run.counters["load_sectors"].tolist() == pytest.approx([2**19, 13 * 2**19], 0.1)
+    assert "test_explain_on_gpu.py, line " in run.section.why().text
 
 
 @pytest.mark.alone
@@ -181,6 +196,20 @@ def test_tune_skips_cuda_cpp_that_does_not_compile_and_explains_its_winner():
     assert run.kernels["variant"].tolist() == run.best()["variant"].tolist()
     assert np.prod(run.kernels["block"][0]) == run.best()["THREADS"][0]
     assert "does not compile" in row(run, "plain(FACTOR=oops, THREADS=32)").reason
+
+
+def test_isolation_blames_only_the_configuration_that_faults():
+    @cuda.jit
+    def stray(x, out, offset):
+        at = cuda.grid(1)
+        out[at + offset] = float32(2) * x[at]
+
+    def launch(x, out, stream, offset, threads):
+        stray[len(x) // threads, threads, stream](x, out, offset)
+
+    space = {"offset": [0, 2**40], "threads": [256]}
+    run = pk.tune(doubling, launch, space, SHAPE, isolate=True, **QUICK)
+    assert run.frame["status"].tolist() == ["ok", "failed"]
 
 
 def test_a_typing_error_in_a_launched_kernel_names_its_line():

@@ -35,7 +35,7 @@ def compile_ahead(device: Device, launches: Sequence[Callable[[], object]]) -> N
         with deferred_compiling():
             for launch in launches:
                 try:
-                    with _stopping_triton(compiled), contextlib.suppress(Exception):
+                    with _stopping_triton(compiled):
                         launch()
                 except (Uncompiled, _TritonLaunch) as stop:
                     stopped.append((launch, stop))

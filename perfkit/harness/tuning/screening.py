@@ -12,7 +12,7 @@ from perfkit.device.base import Device
 from perfkit.driver import CaptureError, Graph
 from perfkit.errors import UnsupportedError
 from perfkit.harness import children, compiling, isolation
-from perfkit.harness.case_log import THE_PROBLEM, Announce
+from perfkit.harness.case_log import Announce
 from perfkit.harness.check.binding import Binding, SingleLaunch
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.staging import LOADED, Buffers, DeviceInputs
@@ -138,8 +138,10 @@ class Screen:
                 binding = Binding(self._inputs, variant)
                 self._device.copy(binding.loads(self._buffers, 1, "scratch", *LOADED))
                 self._device.time_host(SingleLaunch(binding, self._buffers))
+        except Exception:  # Timing it will raise this again, and report it.
+            self._device.synchronize()  # This raises if the kernel has ruined the context.
         finally:
-            self._announce(THE_PROBLEM)
+            self._announce(None)
 
     def _timer(self, variant: Variant) -> contextlib.AbstractContextManager[_Timer]:
         binding = Binding(self._inputs, variant)

@@ -1,5 +1,6 @@
 """The search among a variant's configurations: the screening, the finals, and their records."""
 
+import functools
 import itertools
 import math
 import time
@@ -14,19 +15,18 @@ from perfkit.harness.case_log import CaseLog
 from perfkit.harness.check.case import Case
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.sources import source_records
-from perfkit.harness.sweep import Sweep
+from perfkit.harness.sweep import LOST, Sweep
 from perfkit.harness.tuning import screening
 from perfkit.harness.tuning.finalists import finalists
 from perfkit.harness.tuning.screening import IsolatedScreen, Result, Screen
 from perfkit.harness.tuning.space import MOST_CONFIGURATIONS, Space
-from perfkit.runs.entries import DROPPED
+from perfkit.runs.entries import DROPPED, UNREACHED
 from perfkit.runs.records import Record, ScreeningRecord
-from perfkit.spec import Variant, shape_text, with_defaults
+from perfkit.spec import Options, Variant, shape_text, with_defaults
 from perfkit.threads import core_count
 
 # The screening may take this share of a budget, and the finalists get the rest.
 SCREENING_SHARE = 0.7
-UNREACHED = "it was not reached, within the budget or before an interrupt"
 EXCLUDED = "the constraint excludes it at this shape"
 
 
@@ -45,6 +45,8 @@ class Search:
         # These are each shape's last finals, and the gates that earlier finalists failed.
         self._finals: dict[str, tuple[set[str], list[Record]]] = {}
         self._failures: dict[str, dict[str, Record]] = {text: {} for text in self._shapes}
+        self._gated: dict[str, set[str]] = {text: set() for text in self._shapes}
+        self._last: tuple[str, str] | None = None
 
     def screen(
         self, configurations: Callable[[float], Iterator[Variant]], began: float, budget_s: float
@@ -106,7 +108,7 @@ class Search:
         options = self._sweep.options
         if options.isolate:
             return IsolatedScreen(self._pack, self._shapes[text], options.timeout)
-        return Screen(self._device, self._case(text), options)
+        return Screen(self._device, self._case(text), options, functools.partial(self._note, text))
 
     def _pack(self, variants: Sequence[Variant]) -> bytes:
         return isolation.pack(self._sweep.problem, variants, self._sweep.options)
@@ -127,12 +129,27 @@ class Search:
         usable = (name for name in self._variants if name in first and name not in barred)
         return next(usable, next(iter(self._variants)))
 
-    def run_finals(self) -> None:
-        """Whenever a finalist fails its gate, the next fastest takes its place at every shape."""
-        while pending := [text for text in self._shapes if self._wanted(text) - self._had(text)]:
-            for text in pending:
-                if self._wanted(text) - self._had(text):
-                    self._run_final(text, self._wanted(text))
+    def run_finals(self, deadline: float) -> None:
+        """Whenever a finalist fails its gate, the next fastest takes its place at every shape.
+
+        Those are only gated, until all pass or the deadline has come, and then timed together.
+        """
+        for text in self._shapes:
+            if not self._had(text) and (wanted := self._wanted(text)):
+                self._finals[text] = wanted, self._measure(text, wanted, self._sweep.options)
+        brief = replace(self._sweep.options, rounds=1, warmup=0)
+        while pending := [text for text in self._shapes if self._unproven(text, deadline)]:
+            self._measure(pending[0], self._unproven(pending[0], deadline), brief)
+        for text in self._shapes:
+            wanted = self._wanted(text) & self._gated[text]
+            if wanted - self._had(text):
+                wanted |= self._had(text) - self._barred()
+                self._finals[text] = wanted, self._measure(text, wanted, self._sweep.options)
+
+    def _unproven(self, text: str, deadline: float) -> set[str]:
+        has_survivor = bool(self._gated[text] - self._barred())
+        is_late = has_survivor and time.time() > deadline
+        return set() if is_late else self._wanted(text) - self._gated[text]
 
     def _had(self, text: str) -> set[str]:
         return self._finals[text][0] if text in self._finals else set()
@@ -142,18 +159,28 @@ class Search:
         baseline = {self._baseline()} & self._times[text].keys() - barred
         return baseline | set(finalists(self._times, text, barred))
 
-    def _run_final(self, text: str, names: set[str]) -> None:
+    def _measure(self, text: str, names: set[str], options: Options) -> list[Record]:
         records: list[Record] = []
         variants = [each for name, each in self._variants.items() if name in names]
-        sweep = replace(self._sweep, variants=variants)
+        sweep = replace(self._sweep, variants=variants, options=options)
         log = CaseLog(records.append, sweep.problem.name, text)
-        packed = self._pack(variants) if sweep.options.isolate else None
+        packed = isolation.pack(sweep.problem, variants, options) if options.isolate else None
         cases = {} if packed else {text: self._case(text)}
         sweep.measure_shape(self._device, cases, packed, self._shapes[text], log)
-        self._finals[text] = names, records
+        self._gated[text] |= names
         for record in records:
             if record["record"] == "gate" and record["status"] == "failed":
                 self._failures[text][record["variant"]] = record
+        return records
+
+    def _note(self, text: str, name: str | None) -> None:
+        self._last = (text, name) if name else self._last
+
+    def blame_last(self) -> None:
+        """After a fault in the screening that has ruined the context."""
+        if self._last and not self._finals:
+            text, name = self._last
+            self._untimed[text][name] = Result(name, None, LOST, crashed=True)
 
     def named(self, names: Iterable[str]) -> list[Variant]:
         return [self._variants[name] for name in dict.fromkeys(names)]
@@ -193,5 +220,7 @@ class Search:
                 log.skipped(name, result.reason)
             elif name in barred:
                 log.skipped(name, "it failed at another shape")
+            elif name in times:
+                log.skipped(name, DROPPED if had else "its shape's finals were cut off")
             else:
-                log.skipped(name, DROPPED if name in times and had else UNREACHED)
+                log.skipped(name, UNREACHED)

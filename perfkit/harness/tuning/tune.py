@@ -51,7 +51,7 @@ def tune(
     known = list(inspect.signature(compare).parameters)[3:]
     for name in set(options) - set(known):
         raise unknown("option", name, known)
-    sweep = Sweep.checked(problem, variant, shapes, Options.checked(**options))
+    sweep = Sweep.checked(problem, variant, shapes, Options.checked(**options)).check_explained()
     return run_of(Tuning.of(sweep, space, constraint, budget_s), save)
 
 
@@ -119,18 +119,20 @@ class Tuning(Sweep):
             self.skip(reason, recorder)
             return
         began = time.time()
+        budget_s = self.budget_s or math.inf
         with working_on(device, self.problem), reusing_memory(), forks.contained():
             cases = preflight(self.problem, self.variants, self.shapes, self.options, device)
             search = Search(self, self.space, device, {} if self.options.isolate else cases)
             recorder.measure_roofs()
             try:
                 try:
-                    search.screen(self._configurations, began, self.budget_s or math.inf)
+                    search.screen(self._configurations, began, budget_s)
+                    search.run_finals(began + budget_s)
                 except KeyboardInterrupt:  # What has been screened still gets its finalists.
-                    search.run_finals()
+                    search.run_finals(began)
                     raise
-                search.run_finals()
             except DeviceError:
+                search.blame_last()
                 raise DeviceError(LOST) from None
             finally:
                 search.record(recorder)
