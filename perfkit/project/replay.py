@@ -41,7 +41,8 @@ def replay(
         for setting in ("warmup", "rounds"):
             if recorded[setting] != declared[setting]:
                 gaps.append(f"{problem} was recorded with {setting}={recorded[setting]}")
-        if declared.get("explained") and not recorded.get("explained"):
+        could_explain = "method" in recording.start  # The first release could not.
+        if could_explain and declared.get("explained") and not recorded.get("explained"):
             gaps.append(f"{problem} was recorded without explain=True")
         if "space" in recorded:
             served["space"] = recorded["space"]

@@ -46,7 +46,8 @@ def why(run: RunData, most: int | None = None) -> Block:
     """A paragraph for each explained row, and then what could not be measured."""
     rows = list(findings.explained_rows(run))
     if not rows:
-        return say(NOT_EXPLAINED, "note")
+        was_asked = any(entry.sweep.get("explained") for entry in run.entries)
+        return say("This run has no trace or counters." if was_asked else NOT_EXPLAINED, "note")
     told = sum((_of_row(run, row, entry) for row, entry in rows[:most]), Block())
     reasons: dict[str, dict[str, None]] = {}
     for row, entry in rows:
