@@ -263,6 +263,12 @@ def test_a_markdown_cell_s_picture_is_found_beside_the_notebook(project):
     assert "base64,PHN2Zy8+" in (project / "reports/cpu/toy.html").read_text()
 
 
+def test_explain_reaches_every_sweep_and_ends_the_report(project):
+    shutil.rmtree(project / "data")
+    assert main(["report", "toy", "--explain"]) == 0
+    assert "For twice, only a GPU" in (project / "build/reports/cpu/toy.html").read_text()
+
+
 def test_new_never_overwrites(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["new", 'a b/my "中"']) == 0
@@ -313,7 +319,7 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
         assert page.stat().st_size < 2e6 and re.search(r"Recorded on .*, \d{4}-\d\d-\d\d", text)
         assert not re.search(r'<script|<link|@import|url\((?!#)|src="(?!data:)', text)
         # A walk's operations depend on its random numbers, and flops are never guessed.
-        assert 'aria-label="Roofline' in text or name == "walk_on_spheres"
+        assert 'aria-label="Roofline' in text or name in ("walk_on_spheres", "why_slow")
         assert re.search('aria-label="[^"]*peedup', text) and "for lack of data" not in text
         described = re.findall(r'<svg[^>]* aria-label="([^"]{20,})', text)
         assert text.count("<svg") == len(described)
@@ -359,6 +365,8 @@ def test_committed_notebook_survives_quick(name, tmp_path, monkeypatch):
         ("harness_check", ["seed=1"]),
         ("pytorch_kernel", ["cols=7"]),
         ("your_kernel", ["rows=7"]),
+        ("why_slow", ["seed=1"]),
+        ("best_configuration", ["seed=1"]),
     ],
 )
 def test_committed_notebook_survives_rows_that_were_never_recorded(

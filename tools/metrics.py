@@ -15,6 +15,20 @@ ROOT = Path(__file__).parents[1]
 mean = statistics.geometric_mean
 # These problems of `harness_check` test the clocks, or have only a baseline that is right.
 NOT_HONEST_CASES = ["spin", "doubling", "fixed_weights", "nested_roots", "softmax"]
+PLANTED = {
+    "uncoalesced": ("down_columns", "along_rows"),
+    "occupancy": ("greedy_blocks", "along_rows"),
+    "small_grid": ("few_blocks", "along_rows"),
+    "launch_bound": ("launch_per_row", "along_rows"),
+    "bank_conflicts": ("square_tile", "padded_tile"),
+    "divergence": ("mixed_warps", "sorted_warps"),
+    "spills": ("few_registers", "enough_registers"),
+    "float64": ("in_float64", "in_float32"),
+    "extra_traffic": ("three_passes", "one_pass"),
+    "atomics": ("atomic_per_value", "atomic_per_warp"),
+}
+PLANTED_LATER = {"program_per_column": "uncoalesced", "program_per_row": "atomics"}
+PLANTED_LATER["thread_per_column"] = "small_grid"
 
 
 def path_of(card, name):
@@ -269,10 +283,46 @@ def all_reduce(card):
 
 
 @functools.cache
+def observed(card, name):
+    (record,) = run(card, name).of_kind(ObservationRecord)
+    return record["value"]
+
+
+def why_slow(card):
+    whole = run(card, "why_slow")
+    kinds = whole.findings.groupby("variant")["kind"].agg(list)
+    first = kinds.str[0]
+    right = sum(first.get(flaw) == kind for kind, (flaw, _) in PLANTED.items())
+    again = sum(kind in kinds.get(cure, ()) for kind, (_, cure) in PLANTED.items())
+    later = sum(first.get(name) == kind for name, kind in PLANTED_LATER.items())
+    gains = [whole.versus(cure, flaw).geomean for flaw, cure in PLANTED.values()]
+    yield "planted flaws that are the first finding", f"{right} of {len(PLANTED)}"
+    yield "cures in which that flaw is found", f"{again} of {len(PLANTED)}"
+    yield "the least that a flaw costs", f"{min(gains):.2f}×"
+    yield (
+        "later flaws in Triton and CUDA C++ that are the first finding",
+        f"{later} of {len(PLANTED_LATER)}",
+    )
+    yield "added by explaining three small variants", f"{observed(card, 'why_slow'):.1f} s"
+
+
+def best_configuration(card):
+    whole = run(card, "best_configuration")
+    starts = [at for at, record in enumerate(whole.records) if record["record"] == "sweep"]
+    tuned = pk.Run(whole.records[: starts[1]]).best()
+    full = whole.frame.pivot(index="shape", columns="variant", values="median_us")
+    losses = [
+        full[row.variant][row.shape] / full.loc[row.shape].min() for row in tuned.itertuples()
+    ]
+    yield "configurations that can be launched", str(full.notna().any().sum())
+    yield "tuning them, for each shape", f"{observed(card, 'best_configuration'):.1f} s"
+    yield "its winner's time over the full sweep's, worst shape", f"{max(losses):.3f}"
+
+
 def metrics(card):
     """By label, of the studies that this card has recorded."""
     studies = [device, nn_kernels, harness_check, quant_gemv, decode_step, gguf_model]
-    studies += [walk_on_spheres, moe, all_reduce]
+    studies += [walk_on_spheres, moe, all_reduce, why_slow, best_configuration]
     held = [study for study in studies if path_of(card, study.__name__).exists()]
     return {label: text for study in held for label, text in study(card)}
 

@@ -1,17 +1,14 @@
 """`run.section`: the parts of a report, in the order that a report has them."""
 
-import html
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from perfkit.report import tuning, verdicts, warnings, why
+from perfkit.report import environment, source, tuning, verdicts, warnings, why
 from perfkit.report.losses import losses
-from perfkit.report.markup import NOTHING, Block, bullets, fold, number, printable, say, table
+from perfkit.report.markup import NOTHING, Block, bullets, fold, number, say, table
 from perfkit.report.plots import Plots
-from perfkit.report.source import Listings
 from perfkit.report.verdicts import percent, ratio_text
 from perfkit.runs.data import Names, RunData
 from perfkit.runs.entries import DROPPED, UNREACHED
@@ -20,7 +17,6 @@ from perfkit.runs.versus import WORDS, Versus
 from perfkit.spec import GPU_MODES, Mode
 
 Row = Mapping[str, Any]
-LAUNCH_FACTS = ("blocks", "threads", "registers", "local_bytes")
 MOST_ANSWERED = 3
 MODE_MEANINGS = {
     "cold": "Cold times are the GPU's own, with the data in DRAM.",
@@ -36,10 +32,6 @@ def _mode(row: Row) -> str:
 
 def _share(row: Row) -> str:
     return percent(row["roof_share"]) + (" (above the roof!)" if row["above_roof"] else "")
-
-
-def _escaped(text: str) -> str:
-    return html.escape(printable(text))
 
 
 def _warnings(texts: Iterable[str]) -> Block:
@@ -202,49 +194,17 @@ class Sections:
 
     def variants(self) -> Block:
         """What each variant's docstring says of it. In HTML, its source is folded under that."""
-        listings = Listings(self._run.sources)
-        markup = ""
-        rows = []
-        for group, variants in self._described().items():
-            if len(set(self._frame["problem"])) > 1:
-                markup += f"<p><strong>{_escaped(group)}</strong></p>"
-            for (name, label, about), problems in variants.items():
-                rows.append({"problem": group, "variant": label, "idea": about})
-                title = f"<strong>{_escaped(label)}</strong> {_escaped(about)}"
-                code = listings.of(name, problems).html
-                markup += f"<details><summary>{title}</summary>{code}</details>"
-        return replace(table(rows, group=1), html=markup) + self.caveat()
+        return source.under_variants(self._run) + self.caveat()
 
     def source(self, variants: Names | None = None, *, problem: Names | None = None) -> Block:
         """Each variant's recorded source, highlighted, with its path in the project."""
         names = self._run.checked_names("variant", variants)
         problems = self._run.checked_names("problem", problem)
-        listings = Listings(self._run.sources)
+        listings = source.Listings(self._run.sources)
         rows = self._frame[self._frame["problem"].isin(problems)]
         present = [name for name in names if name in set(rows["variant"])]
         folds = (fold(f"The source of {name}", listings.of(name, problems)) for name in present)
         return sum(folds, Block())
-
-    def _described(self) -> dict[str, dict[tuple[str, str, str], list[str]]]:
-        """The variants' names, labels and ideas, grouped by the problems that share them."""
-        owners: dict[tuple[str, str, str], dict[str, None]] = {}
-        for entry in self._run.entries:
-            for name, each in entry.variants.items():
-                if entry.screening and name not in entry.gates:
-                    continue
-                notes = ["baseline"] if name == entry.baseline else []
-                if each["role"] != "kernel":
-                    notes.append(each["role"])
-                if each["prepared"]:
-                    notes.append("with untimed preparation")
-                label = f"{name} ({', '.join(notes)})" if notes else name
-                owners.setdefault((name, label, each["about"]), {})[entry.problem] = None
-        everyone = self._frame["problem"].nunique()
-        groups: dict[str, dict[tuple[str, str, str], list[str]]] = {}
-        for key, users in sorted(owners.items(), key=lambda item: len(item[1]) == everyone):
-            group = "all" if 1 < len(users) == everyone else ", ".join(users)
-            groups.setdefault(group, {})[key] = list(users)
-        return groups
 
     def correctness(self) -> Block:
         """Each variant's gates, with its worst error over its tolerance."""
@@ -324,49 +284,11 @@ class Sections:
 
     def registers(self) -> Block:
         """Registers, spills, sizes, and the times to compile and to load."""
-        artifacts = self._run.artifacts
-        named = artifacts.drop(columns=["cubin_bytes", "cached"])
-        named.columns = [name.replace("_", " ") for name in named.columns]
-        known = set(zip(artifacts["problem"], artifacts["variant"], strict=True))
-        others = [
-            {"problem": entry.problem, "shape": entry.text, "variant": name}
-            | {fact.replace("_", " "): kernel.get(fact) for fact in LAUNCH_FACTS}
-            for entry in self._run.entries
-            for name, gate in entry.gates.items()
-            if (entry.problem, name) not in known
-            for kernel in gate.get("launched") or ()
-        ]
-        found = table(named, group=2)
-        if others:
-            found += say("Kernels that perfkit did not compile, as the driver saw them:") + table(
-                others, 3
-            )
-        return (found if found.html else say("No GPU kernel was recorded.")) + self.caveat()
+        return environment.registers(self._run) + self.caveat()
 
     def environment(self) -> Block:
-        info = self._run.info
-        entries = self._run.entries
-        card = info.get("card") or {}
-        facts = {"device": self._run.card}
-        if card:
-            facts["size"] = (
-                f"{card['processors']} processors, {card['cache_bytes'] / 2**20:g} MiB of cache, "
-                f"{card['memory_bytes'] / 2**30:.0f} GiB of memory"
-            )
-            facts["driver"] = card["driver"]
-        facts["ranks"] = verdicts.caveat(self._run)
-        if clocks := [mhz for entry in entries if (mhz := entry.conditions.get("sm_mhz"))]:
-            facts["clock"] = f"{min(clocks)} to {max(clocks)} MHz"
-        facts["packages"] = ", ".join(f"{k} {v}" for k, v in (info.get("versions") or {}).items())
-        roofs = self._run.roofs.iterrows()
-        facts["roofs, measured up to ten minutes before"] = "; ".join(
-            f"{name} {number(r['value'])} {r['unit']}" for name, r in roofs
-        )
-        for setting in ("rounds", "warmup", "seed"):
-            facts[setting] = ", ".join(dict.fromkeys(str(e.sweep[setting]) for e in entries))
-        facts["method version"] = str(info.get("method") or "")
-        facts["command"] = (info.get("parameters") or {}).get("command", "")
-        return table({"fact": name, "value": value} for name, value in facts.items() if value)
+        """The card, the versions, the roofs and the settings."""
+        return environment.facts(self._run)
 
 
 def _why_none(row: Row) -> str:

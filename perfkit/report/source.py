@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -11,7 +12,8 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import CudaLexer, PythonLexer
 from pygments.token import Token
 
-from perfkit.report.markup import Block, printable, say
+from perfkit.report.markup import Block, printable, say, table
+from perfkit.runs.data import RunData
 
 # A block shows this many characters of code. After that, it only names what it has shown before.
 REPEATED_UP_TO = 250_000
@@ -29,9 +31,9 @@ def highlighted(text: str, is_python: bool = True, first_line: int | None = None
             yield next((each for each in COLOURED if kind in each), Token.Text), piece
 
     numbered = "inline" if first_line else False
-    return str(
-        pygments.format(tokens(), HtmlFormatter(linenos=numbered, linenostart=first_line or 1))
-    )
+    markup = pygments.format(tokens(), HtmlFormatter(linenos=numbered, linenostart=first_line or 1))
+    # The spaces part a number from its line in JupyterLab too, which lacks the style sheet.
+    return re.sub(r'(<span class="linenos">[^<]*)', r"\1  ", markup)
 
 
 class Listings:
@@ -64,8 +66,50 @@ class Listings:
         is_python = "." not in piece["name"]  # Only a file of CUDA C++ is recorded under its name.
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
         return Block(
-            f'<p class="note">{html.escape(printable(title))}</p>'
+            f'<p class="note">{_escaped(title)}</p>'
             + highlighted(text, is_python, int(piece["line"])),
             f"{say(title).markdown}\n\n{fence}{'python' if is_python else 'cuda'}\n{text}\n{fence}",
             printable(f"{title}\n{text}"),
         )
+
+
+def under_variants(run: RunData) -> Block:
+    """A table of the variants' docstrings. In HTML, each has its source folded under it."""
+    listings = Listings(run.sources)
+    markup = ""
+    rows = []
+    for group, variants in _described(run).items():
+        if len(set(run.frame["problem"])) > 1:
+            markup += f"<p><strong>{_escaped(group)}</strong></p>"
+        for (name, label, about), problems in variants.items():
+            rows.append({"problem": group, "variant": label, "idea": about})
+            title = f"<strong>{_escaped(label)}</strong> {_escaped(about)}"
+            code = listings.of(name, problems).html
+            markup += f"<details><summary>{title}</summary>{code}</details>"
+    return replace(table(rows, group=1), html=markup)
+
+
+def _described(run: RunData) -> dict[str, dict[tuple[str, str, str], list[str]]]:
+    """The variants' names, labels and ideas, grouped by the problems that share them."""
+    owners: dict[tuple[str, str, str], dict[str, None]] = {}
+    for entry in run.entries:
+        for name, each in entry.variants.items():
+            if entry.screening and name not in entry.gates:
+                continue
+            notes = ["baseline"] if name == entry.baseline else []
+            if each["role"] != "kernel":
+                notes.append(each["role"])
+            if each["prepared"]:
+                notes.append("with untimed preparation")
+            label = f"{name} ({', '.join(notes)})" if notes else name
+            owners.setdefault((name, label, each["about"]), {})[entry.problem] = None
+    everyone = run.frame["problem"].nunique()
+    groups: dict[str, dict[tuple[str, str, str], list[str]]] = {}
+    for key, users in sorted(owners.items(), key=lambda item: len(item[1]) == everyone):
+        group = "all" if 1 < len(users) == everyone else ", ".join(users)
+        groups.setdefault(group, {})[key] = list(users)
+    return groups
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text))

@@ -25,6 +25,7 @@ STALLS = {"long_scoreboard": "global memory", "short_scoreboard": "shared memory
 STALLS |= {"barrier": "a barrier", "wait": "the last instruction", "drain": "their stores"}
 STALLS |= {"math_pipe_throttle": "a busy pipe", "mio_throttle": "the queue of shared memory"}
 STALLS |= {"lg_throttle": "the queue of global memory", "no_instructions": "their instructions"}
+STALLS |= {"dispatch_stall": "the dispatcher", "branch_resolving": "a branch", "membar": "a fence"}
 COUNTERS = {
     "us": "µs in kernels",
     "dram_bytes": "DRAM bytes",
@@ -121,7 +122,7 @@ def _state(entry: Entry, variant: str) -> Iterator[str]:
         cause = STALLS.get(stall, stall.replace("_", " "))
         yield f"Warps wait for {cause} {found[f'stall_{stall}']:.0%} of the time."
     if place := _place(record["lines"].get("samples")):
-        yield f"They spend the most on one line{place}."
+        yield f"Of all lines, they spend the most time on this one{place}."
 
 
 def _kernels(launched: pd.DataFrame) -> Block:
