@@ -1,3 +1,4 @@
+import re
 import struct
 
 import gguf
@@ -167,4 +168,4 @@ def test_the_report_on_a_file_that_was_never_timed(tmp_path, monkeypatch, tensor
     assert main(["report", "gguf_model", *flags]) == 0
     page = next(tmp_path.glob("reports/*/gguf_model.html")).read_text()
     assert "&lt;script&gt;$x$|" in page and "<script" not in page
-    assert "take – ms a token" in page
+    assert "– ms" not in page and re.search('"answer">[^<]*(lack of data|lacks the times)', page)

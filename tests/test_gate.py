@@ -325,7 +325,7 @@ def test_resting_on_an_answer_that_is_already_there():
 
 def test_inputs_that_ignore_the_generator_are_reported():
     fixed = pk.Problem("fixed", lambda rng, n: {"x": np.ones(n, "f4")}, doubling.reference)
-    assert "do not depend on `rng`" in str(on_cpu([double], fixed))
+    assert "do not depend on rng" in str(on_cpu([double], fixed))
 
 
 def test_a_python_number_must_be_of_the_right_kind():
@@ -415,8 +415,10 @@ def test_ill_conditioning_excuses_only_a_little_in_bfloat16():
     assert "wrong" in reason(off_by(0.85), *setting)
 
 
-def test_small_absolute_errors_in_a_bfloat16_product_cost_one_more_reference_a_draw():
+def test_small_absolute_errors_in_a_bfloat16_product_cost_one_more_reference_a_draw(monkeypatch):
     """Tensor cores truncate as they add, so they err by the same amount on the smallest results."""
+    # On a busy machine, a doubt about the times would add a draw.
+    monkeypatch.setattr("perfkit.harness.check.repeats.seems_to_remember", lambda *_: False)
     runs = []
 
     def product(x):
