@@ -96,6 +96,7 @@ NEGATE = "__global__ void k(const float* x, float* out) { out[threadIdx.x] = -x[
 def test_a_launch_waits_for_the_stream_of_the_array_interface(kind, gives_stream):
     if driver.card().arch < 90:
         pytest.skip("the late writer needs sm_90")
+    driver.context()  # This test may be the first of its process.
     theirs, ours = (int(check(cu.cuStreamCreate(1))) for _ in range(2))
     ones = cuda.to_device(np.ones(256, "f4"))
     x, out = (cuda.to_device(np.zeros(256, "f4")) for _ in range(2))
