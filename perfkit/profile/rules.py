@@ -199,9 +199,7 @@ def atomics(kernel: Profile) -> Flaw | None:
     in_l2 = kernel.count("atomic_sectors") > 0
     behind = kernel.stalled(*(MEMORY_STALLS if in_l2 else ("mio_throttle", "short_scoreboard")))
     waiting = min(at_atomics + behind * min(per_load, 1), 1)
-    evidence = (
-        f"Its warps issue {count:,.0f} atomics, and spend {waiting:.0%} of their time waiting"
-    )
+    evidence = f"Its warps run {count:,.0f} atomics, and spend {waiting:.0%} of their time waiting"
     advice = "Add up within a thread, a warp or a block first, and issue one atomic for all."
     unexplained = 1 - kernel.count("busy_dram") / SATURATED
     return Flaw("atomics", waiting * unexplained, evidence, advice, "atomic_instructions")
