@@ -82,6 +82,7 @@ class Sections:
         if not text:
             problems = [rows for _, rows in self._headlines.groupby("problem", sort=False)]
             text = " ".join(map(verdicts.plain_answer, problems[:MOST_ANSWERED]))
+            values = {}  # That text is no template.
         said = say(text or "Nothing was measured.", "answer", **values)
         return _warnings(warnings.leading(self._run)) + said + self.caveat()
 
