@@ -182,6 +182,20 @@ def test_grid():
     assert row(run).reason == "too wide"
 
 
+def test_a_grid_s_value_wins_over_a_shape_key_but_not_over_what_prepare_makes_of_it():
+    def scaled(x, n):
+        return n * x
+
+    def statuses(variant):
+        return on_cpu(pk.grid(variant, n=[2, 3, 4])).frame["status"].tolist()
+
+    assert statuses(scaled) == ["ok", "failed", "failed"]
+    assert statuses(pk.grid(scaled, n=[9])[0]) == ["ok", "failed", "failed"]
+    assert statuses(pk.Variant(scaled, supports=lambda n: n < 4)) == ["ok", "failed", "skipped"]
+    halved = pk.Variant(scaled, prepare=lambda n: {"n": n // 2})
+    assert statuses(halved) == ["failed", "failed", "ok"]
+
+
 def test_a_variant_joins_a_built_in_problem():
     problem, variants = pk.builtin("row_sum")
     run = on_cpu({"mine": lambda x: x.sum(axis=1), **variants}, problem, [{"cols": 9, "rows": 3}])

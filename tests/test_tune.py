@@ -3,6 +3,8 @@
 import itertools
 import os
 import re
+import signal
+import threading
 import time
 
 import numpy as np
@@ -10,6 +12,10 @@ import pytest
 from toys import doubling, made_up, row
 
 import perfkit as pk
+from perfkit.harness import isolation
+from perfkit.harness.explaining import Explaining
+from perfkit.harness.tuning.finalists import finalists
+from perfkit.harness.tuning.search import Search
 from perfkit.project.configuration import RunConfiguration
 
 SHAPES = [{"n": 100}, {"n": 200}]
@@ -37,6 +43,11 @@ def tiled(x, out, tile, fault="none"):
 def tune(space, variant=tiled, shapes=SHAPES, **options):
     options = {"device": "cpu", "rounds": 8, "warmup": 0} | options
     return pk.tune(doubling, variant, space, shapes, **options)
+
+
+def kept(caught):
+    with pytest.warns(UserWarning, match="cut off"):
+        return pk.load(re.search(r"pk.load\('(.*)'\)", caught.value.__notes__[0])[1])
 
 
 def test_each_shape_has_its_winner_and_one_is_best_over_all(tmp_path):
@@ -115,8 +126,7 @@ def test_an_interrupt_keeps_what_is_done():
 
     with pytest.raises(KeyboardInterrupt) as caught:
         tune({"tile": [3, 1, 5, 7]}, interrupted)
-    with pytest.warns(UserWarning, match="cut off"):
-        run = pk.load(re.search(r"pk.load\('(.*)'\)", caught.value.__notes__[0])[1])
+    run = kept(caught)
     assert run.best()["tile"].tolist() == [1] and not run.complete
     assert "not reached" in row(run, "interrupted(tile=7)").reason
 
@@ -131,9 +141,114 @@ def test_an_interrupt_in_the_finals_keeps_them_too():
 
     with pytest.raises(KeyboardInterrupt) as caught:
         tune({"tile": [3, 1]}, interrupted, SHAPES[:1], rounds=40)
-    with pytest.warns(UserWarning, match="cut off"):
-        run = pk.load(re.search(r"pk.load\('(.*)'\)", caught.value.__notes__[0])[1])
-    assert run.best()["tile"].tolist() == [1]
+    assert kept(caught).best()["tile"].tolist() == [1]
+
+
+def test_an_interrupt_keeps_what_a_child_has_screened():
+    parent = os.getpid()
+
+    def interrupting(x, out, tile):
+        if tile == 5:
+            os.kill(parent, signal.SIGINT)
+            time.sleep(60)
+        tiled(x, out, tile)
+
+    # A shell starts its background jobs with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            tune({"tile": [1, 5]}, interrupting, SHAPES[:1], isolate=True)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert kept(caught).best()["tile"].tolist() == [1]
+
+
+def test_a_constraint_that_raises_midway_loses_nothing():
+    with pytest.raises(pk.UsageError, match="ZeroDivisionError") as caught:
+        tune({"tile": [2, 1, 0]}, constraint=lambda tile, n: n == 100 or n % tile == 0, budget_s=60)
+    assert kept(caught).best()["tile"].tolist()[0] == 1
+
+
+def late(wrong, monkeypatch):
+    """Tunes past the deadline: a slow first configuration, a fast one, and faster wrong ones."""
+
+    def mixed(x, out, k):
+        if k < 2:
+            tiled(x, out, 1 if k else 6)
+
+    run_finals = Search.run_finals
+    monkeypatch.setattr(Search, "run_finals", lambda search, deadline: run_finals(search, 0))
+    return tune({"k": range(2 + wrong)}, mixed, SHAPES[:1], rounds=40)
+
+
+def test_past_the_deadline_a_few_wrong_finalists_are_still_replaced(monkeypatch):
+    assert late(4, monkeypatch).best()["k"].tolist() == [1]
+
+
+def test_a_winner_by_lack_of_time_is_told_as_one(monkeypatch):
+    run = late(1500, monkeypatch)
+    assert run.best()["k"].tolist() == [0] and "time ran out" in row(run, "mixed(k=1)").reason
+    assert re.search(r"Time ran out before the gate of [\d,]+ that seemed faster", repr(run))
+
+
+def test_a_budget_leaves_out_the_finalists_that_it_has_no_time_for():
+    times = {"s": {"first": 900, "a": 10, "b": 10.1, "c": 10.2, "d": 10.3}}
+    assert set(finalists(times, "s", "first", (), np.inf)) == set(times["s"])
+    assert finalists(times, "s", "first", (), 25) == ["a", "b"]
+    assert finalists(times, "s", "first", {"a"}, 1) == ["b"]
+
+
+def test_a_slow_first_configuration_does_not_spend_the_budget_many_times_over():
+    calls = []
+
+    def uneven(x, out, ms):
+        calls.append(ms)
+        time.sleep(ms / 1e3)
+        np.add(x, x, out=out)
+
+    run = tune({"ms": [100, 1]}, uneven, SHAPES[:1], rounds=40, budget_s=10)
+    assert run.best()["ms"].tolist() == [1] and calls.count(100) < 10
+
+
+def test_a_shape_without_a_winner_is_named():
+    run = tune({"tile": [1, 3]}, constraint=lambda n: n == 100)
+    assert "tiled(tile=1) is fastest at n=100. No configuration was right and could be" in repr(run)
+    assert "timed at n=200." in repr(run)
+
+
+def test_a_parameter_may_have_a_name_that_perfkit_uses_too():
+    def clashing(x, out, n, variant, ties):
+        tiled(x, out, n)
+
+    run = tune({"n": [5, 1], "variant": ["a"], "ties": [7]}, clashing, SHAPES[:1])
+    columns = ["n", "grid_n", "grid_variant", "grid_ties", "ties"]
+    assert run.best()[columns].to_numpy().tolist() == [[100, 1, "a", 7, []]]
+
+
+def test_the_winner_is_explained_as_it_was_before_it_ran(monkeypatch):
+    held = []
+
+    def holding(x, out, tile):
+        held[:] = [threading.Lock()]
+        np.add(x, x, out=out)
+
+    refusals = []
+    original = Explaining.__init__
+
+    def watched(self, problem, variants, *rest):
+        refusals.extend(isolation.why_unsendable(problem, each) for each in variants)
+        original(self, problem, variants, *rest)
+
+    monkeypatch.setattr(Explaining, "__init__", watched)
+    tune({"tile": [1]}, holding, explain=True)
+    assert held and refusals == [None]
+
+
+def test_sweeps_at_two_shapes_count_their_space_once(no_gpu):
+    study = pk.Study("s", rounds=8, warmup=0, fallback="cpu")
+    for shape in SHAPES:
+        study.tune(doubling, tiled, {"tile": [1, 2, 3]}, [shape])
+    assert "Of 3 configurations, 3 were tried" in repr(study.finish())
 
 
 def test_wrong_finalists_do_not_make_the_right_one_be_timed_again_and_again():
@@ -169,6 +284,12 @@ def test_isolation_survives_a_configuration_that_crashes():
     [
         ([1, 2], {}, "must be a dict"),
         ({}, {}, "must be a dict"),
+        ({1: [4]}, {}, "must be text"),
+        (
+            {"tile": range(10**6)},
+            {"constraint": lambda tile: False, "budget_s": 1},
+            "of 100,000 random ones",
+        ),
         ({"tile": 4}, {}, "list of values"),
         ({"tile": []}, {}, "list of values"),
         ({"tyle": [1]}, {}, "Did you mean 'tile'"),

@@ -69,8 +69,13 @@ def run(
     timeout: float,
     launcher: Sequence[str] = (),
     deadline: float = math.inf,
+    items: list[Any] | None = None,
 ) -> Outcome:
-    """`timeout` is for each step of a variant. `launcher` is a program that starts the child."""
+    """`timeout` is for each step of a variant. `launcher` is a program that starts the child.
+
+    `items` receives what the child sent, even if the wait for it is interrupted.
+    """
+    items = [] if items is None else items
     with tempfile.TemporaryDirectory(prefix="perfkit-") as name:
         folder = Path(name)
         job = pickling.ModuleFiles.of_this_process(), pickle.dumps(task), timeout
@@ -98,10 +103,10 @@ def run(
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+            items += _items(folder / "items")
         started = [json.loads(line) for line in (folder / "steps").read_text().split("\n") if line]
         variant = started[-1] if started else ""
         text = (folder / "log").read_bytes()[-MOST_LOG_BYTES:].decode(errors="replace").strip()
-        items = list(_items(folder / "items"))
         if (folder / "answer").exists():
             return Outcome(
                 items, pickle.loads((folder / "answer").read_bytes()), None, variant, text

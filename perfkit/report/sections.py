@@ -11,7 +11,7 @@ from perfkit.report.markup import NOTHING, Block, bullets, fold, number, say, ta
 from perfkit.report.plots import Plots
 from perfkit.report.verdicts import percent, ratio_text
 from perfkit.runs.data import Names, RunData
-from perfkit.runs.entries import DROPPED, UNREACHED
+from perfkit.runs.entries import DROPPED, UNJUDGED, UNREACHED
 from perfkit.runs.frame import KEY
 from perfkit.runs.versus import WORDS, Versus
 from perfkit.spec import GPU_MODES, Mode
@@ -60,7 +60,7 @@ class Sections:
 
     def __init__(self, run: RunData) -> None:
         self._run = run
-        self._frame = run.frame[~run.frame["reason"].isin([DROPPED, UNREACHED])]
+        self._frame = run.frame[~run.frame["reason"].isin([DROPPED, UNJUDGED, UNREACHED])]
         self._headlines = self._frame[self._frame["headline"]]
 
     def summary(self, every_mode: bool = False, most: int | None = None) -> Block:

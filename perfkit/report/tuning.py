@@ -8,7 +8,7 @@ from perfkit.report.figures import Figure, literal
 from perfkit.report.markup import NOTHING, Block, bullets, number, say, table
 from perfkit.runs.best import contenders, overall
 from perfkit.runs.data import RunData
-from perfkit.runs.entries import DROPPED, UNREACHED
+from perfkit.runs.entries import DROPPED, UNJUDGED, UNREACHED
 from perfkit.runs.wide import key_columns
 
 # A grid of more variants than this is shown as a tuning is.
@@ -51,27 +51,44 @@ def winners(run: RunData, most: int | None = None) -> Block:
 def _verdict(rows: pd.DataFrame, best: pd.DataFrame) -> str:
     if contenders(rows).empty:
         return "no configuration was right and could be timed."
+    won = set(contenders(rows)["shape"])
+    missing = [shape for shape in rows["shape"].unique() if shape not in won]
+    told = [_overall(rows, best, " that has a winner" if missing else "")]
+    if missing:
+        told.append(f"No configuration was right and could be timed at {verdicts.listed(missing)}.")
+    if unjudged := rows[rows["reason"] == UNJUDGED]["variant"].nunique():
+        told.append(f"Time ran out before the gate of {unjudged:,} that seemed faster.")
+    return " ".join(told)
+
+
+def _overall(rows: pd.DataFrame, best: pd.DataFrame, which: str) -> str:
     if (found := overall(rows)) is None:
-        return "no one configuration was timed at every shape."
+        return f"no one configuration was timed at every shape{which}."
     if len(found.over_best) == 1:
         ties = len(best[best["problem"] == rows["problem"].iloc[0]]["ties"].iloc[0])
         tied = f", in a tie with {ties} more" if ties else ""
-        return f"{found.variant} is fastest{tied}."
+        where = f" at {found.over_best.index[0]}" if which else ""
+        return f"{found.variant} is fastest{where}{tied}."
     loss = found.over_best - 1
     if loss.max() == 0:
-        return f"{found.variant} is fastest at every shape."
+        return f"{found.variant} is fastest at every shape{which}."
+    shapes = f"{len(loss)} shapes" if which else "all shapes"
     return (
-        f"{found.variant} is best over all shapes. It takes {loss.mean():.1%} longer than each "
+        f"{found.variant} is best over {shapes}. It takes {loss.mean():.1%} longer than each "
         f"shape's winner on average, and {loss.max():.1%} at {loss.idxmax()}."
     )
 
 
 def _counts(run: RunData) -> str:
-    sweeps = {id(entry.sweep): entry.sweep for entry in run.entries}.values()
-    space = sum(sweep.get("space") or len(sweep["variants"]) for sweep in sweeps)
+    # Sweeps of one function at several shapes share their space.
+    sizes: dict[tuple[str, str], int] = {}
+    for entry in run.entries:
+        key = entry.problem, entry.baseline.partition("(")[0]
+        sizes[key] = max(sizes.get(key, 0), entry.sweep.get("space") or len(entry.variants))
     rows = run.frame[run.frame["headline"]]
     tried = rows[rows["reason"] != UNREACHED].groupby(["problem", "variant"]).ngroups
     timed = contenders(rows).groupby(["problem", "variant"]).ngroups
+    space = max(sum(sizes.values()), rows.groupby(["problem", "variant"]).ngroups)
     first = verdicts.listed(list(dict.fromkeys(entry.baseline for entry in run.entries)), 2)
     return (
         f"Of {space:,} configurations, {tried:,} were tried, and {timed:,} passed the gate and "

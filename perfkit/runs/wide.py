@@ -34,9 +34,10 @@ def key_columns(entries: Sequence[Entry]) -> tuple[dict[str, str], dict[str, str
     keys = dict.fromkeys(key for entry in entries for key in entry.shape)
     variants = {id(each): each for entry in entries for each in entry.variants.values()}
     names = dict.fromkeys(name for each in variants.values() for name in parameters_of(each))
+    taken = {*COLUMNS, "ties"}  # `best` adds that column.
     return (
-        {key: f"shape_{key}" if key in COLUMNS else key for key in keys},
-        {name: f"grid_{name}" if name in COLUMNS or name in keys else name for name in names},
+        {key: f"shape_{key}" if key in taken else key for key in keys},
+        {name: f"grid_{name}" if name in taken or name in keys else name for name in names},
     )
 
 

@@ -1,5 +1,6 @@
 """Calls users' functions, each of which gets the arguments that it names."""
 
+import functools
 import inspect
 import re
 import sys
@@ -23,6 +24,19 @@ def parameters(fn: Callable[..., object], what: str) -> list[Parameter]:
     return found
 
 
+def fixed(fn: Callable[..., object], values: Mapping[str, object]) -> Callable[..., object]:
+    """`fn` with these arguments set, so that it takes no others of their names."""
+    found = functools.partial(fn, **values)
+    vars(found)["fixed_names"] = (*fixed_names(fn), *values)
+    if hasattr(fn, "bind"):
+        vars(found)["bind"] = functools.partial(fn.bind, **values)
+    return found
+
+
+def fixed_names(fn: Callable[..., object]) -> tuple[str, ...]:
+    return vars(fn).get("fixed_names", ()) if isinstance(fn, functools.partial) else ()
+
+
 def taken(
     fn: Callable[..., object], what: str, offered: Iterable[str], if_named: Iterable[str] = ()
 ) -> list[str]:
@@ -35,7 +49,8 @@ def taken(
         if parameter.name not in known and parameter.default is parameter.empty:
             raise UsageError(f"In {what}: {unknown('argument', parameter.name, known)}")
     everything = offered if any(p.kind is p.VAR_KEYWORD for p in found) else []
-    return list(dict.fromkeys([p.name for p in named if p.name in known] + everything))
+    names = dict.fromkeys([p.name for p in named if p.name in known] + everything)
+    return [name for name in names if name not in fixed_names(fn)]
 
 
 def call(

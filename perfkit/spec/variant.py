@@ -157,38 +157,36 @@ def grid(variant: Variant | Callable[..., Any], **axes: Iterable[object]) -> lis
     """A variant for each combination of values: `grid(scale, threads=[128, 256], rows=[1, 2])`.
 
     The values go to the function by name, and to its `prepare`, `kernels`, `supports` and `bytes`
-    where those name them.
+    where those name them. A parameter takes the place of a shape key or an input of its name.
     """
     base = as_variant(variant)
     require(bool(axes), "grid needs at least one parameter, such as threads=[128, 256].")
-    named = [parameter.name for parameter in calls.parameters(base.fn, base.part())]
-    takes = calls.taken(base.fn, base.part(), [*named, *axes])
     values = {}
     for axis, choices in axes.items():
-        if axis not in takes:
-            raise unknown(f"parameter of {base.name!r},", axis, named)
         listed = isinstance(choices, Iterable) and not isinstance(choices, str)
         values[axis] = list(choices) if listed else []
         require(bool(values[axis]), f"{axis} must be a list of values, not {choices!r}.")
+    combinations = itertools.product(*values.values())
+    return [configured(base, dict(zip(values, each, strict=True))) for each in combinations]
 
-    def fix(fn: Any, chosen: dict[str, Any]) -> Any:
+
+def configured(base: Variant, chosen: Mapping[str, object]) -> Variant:
+    """One variant of a grid."""
+    named = [parameter.name for parameter in calls.parameters(base.fn, base.part())]
+    takes = calls.taken(base.fn, base.part(), [*named, *chosen])
+    for axis in chosen:
+        if axis not in takes and axis not in base.grid:
+            raise unknown(f"parameter of {base.name!r},", axis, named)
+
+    def fix(fn: Any) -> Any:
         own = {parameter.name for parameter in calls.parameters(fn, base.part())}
         wanted = chosen if fn is base.fn else {k: v for k, v in chosen.items() if k in own}
-        if not wanted:
-            return fn
-        fixed = functools.partial(fn, **wanted)
-        if hasattr(fn, "bind"):
-            vars(fixed)["bind"] = functools.partial(fn.bind, **wanted)
-        return fixed
+        return calls.fixed(fn, wanted) if wanted else fn
 
-    found = []
-    for combination in itertools.product(*values.values()):
-        chosen = dict(zip(values, combination, strict=True))
-        parts = {p: getattr(base, p) for p in ("fn", "prepare", "kernels", "supports", "bytes")}
-        changes = {part: fix(fn, chosen) for part, fn in parts.items() if fn is not None}
-        if isinstance(base.fn, Adapter):
-            changes |= base.fn.settings_for(chosen) or {}
-        label = ", ".join(f"{axis}={value}" for axis, value in chosen.items())
-        changes["grid"] = {**base.grid, **chosen}
-        found.append(dataclasses.replace(base, name=f"{base.name}({label})", **changes))
-    return found
+    parts = {p: getattr(base, p) for p in ("fn", "prepare", "kernels", "supports", "bytes")}
+    changes = {part: fix(fn) for part, fn in parts.items() if fn is not None}
+    if isinstance(base.fn, Adapter):
+        changes |= base.fn.settings_for(chosen) or {}
+    label = ", ".join(f"{axis}={value}" for axis, value in chosen.items())
+    changes["grid"] = {**base.grid, **chosen}
+    return dataclasses.replace(base, name=f"{base.name}({label})", **changes)

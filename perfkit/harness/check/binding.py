@@ -22,6 +22,8 @@ def argument_names(case: Case, variant: Variant, prepared: Mapping[str, object])
     inplace = case.inplace
     offered = [*case.inputs, *prepared, *case.outputs]
     names = calls.taken(variant.fn, what, offered, [*case.keys, "stream", "streams"])
+    # What `prepare` has made of a grid's value replaces that value.
+    names += [name for name in prepared if name in calls.fixed_names(variant.fn)]
     if variant.role != "probe":
         fresh = [name for name in case.outputs if name not in inplace]
         wanted = [*inplace, *(fresh if set(fresh) & set(names) else [])]

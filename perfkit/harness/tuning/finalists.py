@@ -1,7 +1,7 @@
 """Chooses the configurations that go on from the screening to the gate and the full timing."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 # A shape's finalists are its fastest few, and up to MOST of those within this factor of the best.
 CLOSE = 1.06
@@ -12,12 +12,30 @@ OVERALL = 2
 Times = Mapping[str, float]
 
 
-def finalists(times: Mapping[str, Times], shape: str, barred: Collection[str]) -> list[str]:
-    """`times` has each shape's. A configuration that failed a gate at any shape is `barred`."""
+def finalists(
+    times: Mapping[str, Times], shape: str, baseline: str, barred: Collection[str], limit_us: float
+) -> list[str]:
+    """`times` has each shape's. A configuration that failed a gate at any shape is `barred`.
+
+    The finalists' times add up to `limit_us` at most, unless the two that are needed pass it: the
+    fastest at this shape, and the best over all shapes.
+    """
     own = {name: us for name, us in times[shape].items() if name not in barred}
     ranked = sorted(own, key=own.__getitem__)
     close = [name for name in ranked[:MOST] if own[name] <= CLOSE * own[ranked[0]]]
     timed_shapes = [each for each in times.values() if each]
     everywhere = [name for name in own if all(name in each for each in timed_shapes)]
     everywhere.sort(key=lambda name: sum(math.log(each[name]) for each in timed_shapes))
-    return list(dict.fromkeys([*ranked[:FEWEST], *close, *everywhere[:OVERALL]]))
+    others = [*({baseline} & own.keys()), *ranked[:FEWEST], *close, *everywhere[:OVERALL]]
+    return within(limit_us, own, [*ranked[:1], *everywhere[:1]], others)
+
+
+def within(
+    limit_us: float, times: Times, needed: Iterable[str], others: Iterable[str]
+) -> list[str]:
+    """The `needed` ones, and then each of the `others` that keeps their sum within the limit."""
+    chosen = {name: times[name] for name in needed}
+    for name in others:
+        if sum(chosen.values()) + times[name] <= limit_us:
+            chosen[name] = times[name]
+    return list(chosen)

@@ -191,12 +191,17 @@ class IsolatedScreen:
     def first_times(self, variants: Sequence[Variant], deadline: float) -> Iterator[Result]:
         while variants:
             task = functools.partial(_in_child, self._pack(variants), self._shape, deadline)
-            outcome = children.run(task, self._timeout)
-            yield from outcome.items
+            results: list[Result] = []
+            try:
+                outcome = children.run(task, self._timeout, items=results)
+            except KeyboardInterrupt:
+                yield from results
+                raise
+            yield from results
             if (death := isolation.death_of(outcome)) is None:
                 return
             yield Result(death.variant, None, death.reason, crashed=True)
-            done = {death.variant, *(each.name for each in outcome.items)}
+            done = {death.variant, *(each.name for each in results)}
             variants = [each for each in variants if each.name not in done]
 
     def second_times(self, variants: Sequence[Variant]) -> Iterator[Result]:

@@ -17,24 +17,31 @@ from perfkit.harness.recorder import Recorder
 from perfkit.harness.sources import source_records
 from perfkit.harness.sweep import LOST, Sweep
 from perfkit.harness.tuning import screening
-from perfkit.harness.tuning.finalists import finalists
+from perfkit.harness.tuning.finalists import finalists, within
 from perfkit.harness.tuning.screening import IsolatedScreen, Result, Screen
 from perfkit.harness.tuning.space import MOST_CONFIGURATIONS, Space
-from perfkit.runs.entries import DROPPED, UNREACHED
+from perfkit.runs.entries import DROPPED, UNJUDGED, UNREACHED
 from perfkit.runs.records import Record, ScreeningRecord
 from perfkit.spec import Options, Variant, shape_text, with_defaults
 from perfkit.threads import core_count
 
-# The screening may take this share of a budget, and the finalists get the rest.
-SCREENING_SHARE = 0.7
+# A budget is shared among the first screening, the second timing of its leaders, and the finals.
+SCREENING_SHARE = 0.6
+LEADERS_SHARE = 0.1
+FINALS_SHARE = 0.3
+# Beside its samples, a configuration is called about this often to be prepared and judged.
+EXTRA_CALLS = 10
 EXCLUDED = "the constraint excludes it at this shape"
 
 
 class Search:
     """The state of one tuning. Its dicts are by a shape's text, and then by configuration."""
 
-    def __init__(self, sweep: Sweep, space: Space, device: Device, cases: dict[str, Case]) -> None:
+    def __init__(
+        self, sweep: Sweep, space: Space, device: Device, cases: dict[str, Case], budget_s: float
+    ) -> None:
         self._space = space
+        self._budget_s = budget_s
         self._sweep = sweep
         self._device = device
         self._cases = cases
@@ -48,12 +55,10 @@ class Search:
         self._gated: dict[str, set[str]] = {text: set() for text in self._shapes}
         self._last: tuple[str, str] | None = None
 
-    def screen(
-        self, configurations: Callable[[float], Iterator[Variant]], began: float, budget_s: float
-    ) -> None:
+    def screen(self, configurations: Callable[[float], Iterator[Variant]], began: float) -> None:
         """`configurations` gives those to try, until the deadline that it is given."""
         sweep = self._sweep
-        seconds = SCREENING_SHARE * budget_s
+        seconds = SCREENING_SHARE * self._budget_s
         # The first shape compiles the configurations, and so chooses how many there are.
         first_share = (1 + 1 / len(self._shapes)) / 2
         later = (1 - first_share) / max(len(self._shapes) - 1, 1)
@@ -97,9 +102,14 @@ class Search:
                 on_each()
             if 2 * (time.time() - started) < deadline - time.time():
                 size *= 2
-        if len(leaders := screening.leaders(times)) > 1:
+        limit_us = self._limit_us(LEADERS_SHARE, screening.LEADER_ROUNDS)
+        if len(leaders := within(limit_us, times, (), screening.leaders(times))) > 1:
             again = screen.second_times([self._variants[name] for name in leaders])
             times |= {result.name: result.us for result in again if result.us}
+
+    def _limit_us(self, share: float, samples: int) -> float:
+        """What the times of a shape's configurations may add up to, within a share of a budget."""
+        return 1e6 * share * self._budget_s / len(self._shapes) / (samples + EXTRA_CALLS)
 
     def _own(self, variant: Variant) -> dict[str, object]:
         return {name: variant.grid[name] for name in self._space.values}
@@ -133,10 +143,13 @@ class Search:
         """Whenever a finalist fails its gate, the next fastest takes its place at every shape.
 
         Those are only gated, until all pass or the deadline has come, and then timed together.
+        However late it is, they get as long as the first finalists took.
         """
+        started = time.time()
         for text in self._shapes:
             if not self._had(text) and (wanted := self._wanted(text)):
                 self._finals[text] = wanted, self._measure(text, wanted, self._sweep.options)
+        deadline = max(deadline, time.time() + (time.time() - started))
         brief = replace(self._sweep.options, rounds=1, warmup=0)
         while pending := [text for text in self._shapes if self._unproven(text, deadline)]:
             self._measure(pending[0], self._unproven(pending[0], deadline), brief)
@@ -155,9 +168,9 @@ class Search:
         return self._finals[text][0] if text in self._finals else set()
 
     def _wanted(self, text: str) -> set[str]:
-        barred = self._barred()
-        baseline = {self._baseline()} & self._times[text].keys() - barred
-        return baseline | set(finalists(self._times, text, barred))
+        options = self._sweep.options
+        limit_us = self._limit_us(FINALS_SHARE, options.rounds * len(options.modes))
+        return set(finalists(self._times, text, self._baseline(), self._barred(), limit_us))
 
     def _measure(self, text: str, names: set[str], options: Options) -> list[Record]:
         records: list[Record] = []
@@ -182,8 +195,8 @@ class Search:
             text, name = self._last
             self._untimed[text][name] = Result(name, None, LOST, crashed=True)
 
-    def named(self, names: Iterable[str]) -> list[Variant]:
-        return [self._variants[name] for name in dict.fromkeys(names)]
+    def values_of(self, names: Iterable[str]) -> list[dict[str, object]]:
+        return [self._own(self._variants[name]) for name in dict.fromkeys(names)]
 
     def record(self, recorder: Recorder) -> None:
         sweep = self._sweep
@@ -210,6 +223,7 @@ class Search:
         for record in [*records, *self._failures[text].values()]:
             log.emit(record)
         barred = self._barred()
+        best_us = min((times[name] for name in had - barred), default=0)
         for name in self._variants:
             if name in had or name in self._failures[text]:
                 continue
@@ -220,7 +234,9 @@ class Search:
                 log.skipped(name, result.reason)
             elif name in barred:
                 log.skipped(name, "it failed at another shape")
+            elif name in times and not had:
+                log.skipped(name, "its shape's finals were cut off")
             elif name in times:
-                log.skipped(name, DROPPED if had else "its shape's finals were cut off")
+                log.skipped(name, UNJUDGED if times[name] < best_us else DROPPED)
             else:
                 log.skipped(name, UNREACHED)

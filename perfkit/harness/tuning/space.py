@@ -14,6 +14,8 @@ from perfkit.spec import Shape, calls
 # A larger space needs a budget.
 MOST_WITHOUT_BUDGET = 100_000
 MOST_CONFIGURATIONS = 10_000
+# However late it is, this many are drawn in search of one that the constraint allows.
+MOST_DRAWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Space:
         require(constraint is None or callable(constraint), "The constraint must be a function.")
         values = {}
         for name, choices in given.items():
+            require(isinstance(name, str), f"A parameter's name must be text, not {name!r}.")
             listed = isinstance(choices, Iterable) and not isinstance(choices, str)
             # Values that print alike would give two configurations one name.
             values[name] = list({str(each): each for each in choices}.values()) if listed else []
@@ -53,7 +56,7 @@ class Space:
         found = 0
         order = range(self.size) if deadline == math.inf else self._shuffled(seed)
         for tried, index in enumerate(order):
-            if time.time() > deadline and (found or tried > MOST_WITHOUT_BUDGET):
+            if time.time() > deadline and (found or tried >= MOST_DRAWS):
                 return
             chosen = self._at(index)
             if any(self.allows(chosen, keys) for keys in shapes):

@@ -5,15 +5,16 @@ import inspect
 import itertools
 import math
 import os
+import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from perfkit.device.base import Device
-from perfkit.errors import DeviceError, require, unknown
+from perfkit.errors import DeviceError, UsageError, require, unknown
 from perfkit.fingerprint import Trace, trace
-from perfkit.harness import forks, identity
+from perfkit.harness import forks, identity, isolation, pickling
 from perfkit.harness.check.float64_copies import reusing_memory
 from perfkit.harness.compare import compare, run_of
 from perfkit.harness.devices import working_on
@@ -22,12 +23,13 @@ from perfkit.harness.preflight import preflight
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.sweep import LOST, Sweep
 from perfkit.harness.tuning.search import Search
-from perfkit.harness.tuning.space import MOST_CONFIGURATIONS, MOST_WITHOUT_BUDGET, Space
+from perfkit.harness.tuning.space import MOST_CONFIGURATIONS, MOST_DRAWS, MOST_WITHOUT_BUDGET, Space
 from perfkit.report.run import Run
 from perfkit.runs.data import RunData
 from perfkit.runs.records import SweepRecord
-from perfkit.spec import Options, Problem, Shape, Variant, grid, with_defaults
+from perfkit.spec import Options, Problem, Shape, Variant, with_defaults
 from perfkit.spec.options import is_seconds
+from perfkit.spec.variant import configured
 
 
 def tune(
@@ -73,7 +75,8 @@ class Tuning(Sweep):
         require(bool(budget_s) or space.size <= MOST_WITHOUT_BUDGET, too_many)
         tuning = cls(**vars(sweep), base=sweep.variants[0], space=space, budget_s=budget_s)
         first = next(tuning._configurations(time.time() if budget_s else math.inf), None)
-        require(first is not None, "The constraint allows no configuration.")
+        sampled = f" of {MOST_DRAWS:,} random ones. Narrow the space" * (space.size > MOST_DRAWS)
+        require(first is not None, f"The constraint allows no configuration{sampled}.")
         if not budget_s:
             allowed = space.configurations(tuning._keys, 0, math.inf)
             require(len(list(itertools.islice(allowed, MOST_CONFIGURATIONS, None))) == 0, too_many)
@@ -86,7 +89,7 @@ class Tuning(Sweep):
     def _configurations(self, deadline: float) -> Iterator[Variant]:
         allowed = self.space.configurations(self._keys, self.options.seed, deadline)
         for chosen in itertools.islice(allowed, MOST_CONFIGURATIONS):
-            yield grid(self.base, **{name: [value] for name, value in chosen.items()})[0]
+            yield configured(self.base, chosen)
 
     @functools.cached_property
     def _shared_fingerprint(self) -> Trace:
@@ -120,15 +123,17 @@ class Tuning(Sweep):
             return
         began = time.time()
         budget_s = self.budget_s or math.inf
+        unused = self._unused_copy()
         with working_on(device, self.problem), reusing_memory(), forks.contained():
             cases = preflight(self.problem, self.variants, self.shapes, self.options, device)
-            search = Search(self, self.space, device, {} if self.options.isolate else cases)
+            shared = {} if self.options.isolate else cases
+            search = Search(self, self.space, device, shared, budget_s)
             recorder.measure_roofs()
             try:
                 try:
-                    search.screen(self._configurations, began, budget_s)
+                    search.screen(self._configurations, began)
                     search.run_finals(began + budget_s)
-                except KeyboardInterrupt:  # What has been screened still gets its finalists.
+                except (KeyboardInterrupt, UsageError):  # What was screened still gets its finals.
                     search.run_finals(began)
                     raise
             except DeviceError:
@@ -139,4 +144,12 @@ class Tuning(Sweep):
                 device.release()
             if self.options.explain:
                 winners = Run([recorder.records[0], *recorder.last_sweep()]).best()["variant"]
-                Explaining(self.problem, search.named(winners), self.options, device).run(recorder)
+                problem, base = pickle.loads(unused) if unused else (self.problem, self.base)
+                variants = [configured(base, each) for each in search.values_of(winners)]
+                Explaining(problem, variants, self.options, device).run(recorder)
+
+    def _unused_copy(self) -> bytes | None:
+        """A variant that has run may hold streams or device arrays, which no child can be sent."""
+        if self.options.explain and not isolation.why_unsendable(self.problem, self.base):
+            return pickling.dumps((self.problem, self.base))
+        return None
