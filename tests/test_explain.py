@@ -116,6 +116,32 @@ def test_the_first_launches_of_a_kernel_stand_for_all():
     assert run.plot.timeline()._repr_html_().count("<title>k: k, 10.0 µs") == 10
 
 
+def of_one_name(launches, counters):
+    key = {"problem": "p", "shape": "n=1", "variant": "k"}
+    traced = [LAUNCH | each for each in launches]
+    extra = [{"record": "trace", **key, "in_graph": True, "launches": traced}]
+    extra += [
+        {"record": "counters", **key, "kernel": "k", "metrics": SOUND | each, "lines": {}}
+        for each in counters
+    ]
+    return made_up({1: {"k": 100}}, extra=extra)
+
+
+def test_kernels_of_one_name_keep_their_own_counters():
+    launches = [{"us": 90}, {"us": 10, "grid": [3000, 1, 1]}]
+    run = of_one_name(launches, [{}, {"load_sectors": 32e5}])
+    assert run.counters["grid"].tolist() == run.kernels["grid"].tolist()
+    assert run.counters["sector_ratio"].tolist() == [1, 32]
+    assert "uncoalesced" not in set(run.findings["kind"])
+
+
+@pytest.mark.parametrize(("registers", "is_found"), [(32, True), (40, False)])
+def test_a_launch_that_ncu_left_out_borrows_counters_only_from_the_same_code(registers, is_found):
+    launches = [{"us": 10}, {"us": 90, "grid": [3000, 1, 1], "registers": registers}]
+    run = of_one_name(launches, [{"load_sectors": 8e5}])
+    assert len(run.counters) == 1 and ("uncoalesced" in set(run.findings["kind"])) == is_found
+
+
 def test_a_run_without_the_pass_has_empty_tables_and_says_so():
     run = on_cpu([double])
     assert run.findings.empty and run.kernels.empty and run.counters.empty
@@ -232,9 +258,12 @@ def test_no_row_gets_another_s_counters():
 
 
 def test_the_costliest_kernels_all_occur_among_the_first_launches():
-    launches = [{"symbol": s, "us": {"a": 9, "b": 5, "c": 1}[s]} for s in "c" + "a" * 20 + "b" * 9]
+    us = {"a": 9, "b": 5, "c": 1}
+    launches = [{"kernel": s, "symbol": s, "us": us[s]} for s in "c" + "a" * 20 + "b" * 9]
     assert counting.costliest(launches) == ["a"]
-    assert counting.costliest([*launches[-1:], *launches]) == ["a", "b", "c"]
+    assert counting.costliest([*launches[-1:], *launches]) == ["b", "c", "a"]
+    namesake = {"kernel": "a", "symbol": "other a", "us": 0.1}
+    assert counting.costliest([namesake, *launches]) == ["other a", "a"]
 
 
 def send_result(packed, channel):

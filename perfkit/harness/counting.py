@@ -160,14 +160,19 @@ def attributed(
 
 
 def costliest(kernels: Sequence[TracedLaunch]) -> list[str]:
-    """The symbols of the costliest kernels, as many as occur among the first launches of them."""
+    """The symbols of the costliest kernels, as many as occur among the first launches of them.
+
+    Kernels of one readable name go together, since their counters are told apart by their order.
+    """
     times: dict[str, float] = {}
     for each in kernels:
-        times[each["symbol"]] = times.get(each["symbol"], 0) + each["us"]
+        times[each["kernel"]] = times.get(each["kernel"], 0) + each["us"]
     chosen = sorted(times, key=times.__getitem__, reverse=True)[:MOST_KERNELS]
-    while set(chosen) != set(_first_launches(kernels, chosen)):
+    while True:
+        first = [each for each in kernels if each["kernel"] in chosen][:FIRST_LAUNCHES]
+        if {each["kernel"] for each in first} == set(chosen):
+            return list(dict.fromkeys(each["symbol"] for each in first))
         chosen.pop()
-    return chosen
 
 
 def _first_launches(kernels: Sequence[TracedLaunch], symbols: Sequence[str]) -> list[str]:

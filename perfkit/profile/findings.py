@@ -59,10 +59,9 @@ def findings(run: RunData) -> pd.DataFrame:
         for rank, found in enumerate(findings_of(run, row, entry), 1):
             place: Mapping[str, Any] = found.place or {}
             where = f" (line {place['line']})" if place else ""
-            fields = {**row, **found._asdict(), **place, "rank": rank}
+            fields = {**row, "file": "", "code": "", **found._asdict(), **place, "rank": rank}
             rows.append(fields | {"evidence": f"{found.evidence}{where}."})
-    frame = pd.DataFrame(rows, columns=COLUMNS).astype({"rank": int, "line": "Int64"})
-    return frame.assign(**{name: frame[name].fillna("") for name in ("file", "code")})
+    return pd.DataFrame(rows, columns=COLUMNS).astype({"rank": int, "line": "Int64"})
 
 
 def findings_of(run: RunData, row: Row, entry: Entry) -> list[Finding]:
@@ -89,16 +88,14 @@ def findings_of(run: RunData, row: Row, entry: Entry) -> list[Finding]:
 
 def _in_kernels(run: RunData, row: Row, entry: Entry) -> Iterator[Finding]:
     name = row["variant"]
-    counted = {kernel: rest for kernel, *rest in tables.counters_of(entry, name)}
+    counted = {repr(each.kernel): each for each in tables.counters_of(entry, name)}
     for launch in tables.kernels_of(tables.launches_of(entry, name)):
         if not launch["grid"] or launch["us"] < SHORT_US * launch["launches"]:
             continue
-        metrics: Any
-        record: Any
-        metrics, record = counted.get(launch["kernel"], ({}, {"lines": {}}))
+        own = counted.get(repr(launch))
         profile = Profile(
             launch,
-            metrics,
+            own.metrics if own else {},
             processors=run.card_record["processors"] if run.card_record else 1,
             roof_share=row["roof_share"] if pd.notna(row["roof_share"]) else 0,
             problem_bytes=tables.problem_bytes(entry, name) * launch["launches"],
@@ -106,7 +103,7 @@ def _in_kernels(run: RunData, row: Row, entry: Entry) -> Iterator[Finding]:
         )
         for flaw in filter(None, (rule(profile) for rule in RULES)):
             cost = min(flaw.share, 1) * launch["us"]
-            place = record["lines"].get(flaw.located_by)
+            place = own.longest["lines"].get(flaw.located_by) if own else None
             yield Finding(flaw.kind, cost, flaw.evidence, flaw.advice, launch["kernel"], place)
 
 
@@ -132,7 +129,7 @@ def _launch_bound(run: RunData, row: Row, entry: Entry) -> Iterator[Finding]:
 
 def _extra_traffic(run: RunData, row: Row, entry: Entry) -> Iterator[Finding]:
     name = row["variant"]
-    kernels = [metrics for _, metrics, _ in tables.counters_of(entry, name)]
+    kernels = [each.metrics for each in tables.counters_of(entry, name)]
     # L2 may still hold what was written when a kernel ends, so the stores count too.
     stored = [SECTOR_BYTES * each.get("ideal_store_sectors", 0) for each in kernels]
     moved = sum(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -14,8 +14,8 @@ ROW = ["problem", "shape", "variant"]
 LAUNCH_FACTS = ["grid", "block", "registers", "shared_bytes", "spill_bytes", "waves", "occupancy"]
 LAUNCH_FACTS += ["limited_by"]
 KERNEL_COLUMNS = [*ROW, "kernel", "launches", "us", "share", *LAUNCH_FACTS]
-LEADING = [*ROW, "kernel", "us", "dram_bytes", "dram_ratio", "sector_ratio", "wavefront_ratio"]
-LEADING += ["achieved_occupancy", "active_threads", "top_stall", "busiest"]
+LEADING = [*ROW, "kernel", "grid", "us", "dram_bytes", "dram_ratio", "sector_ratio"]
+LEADING += ["wavefront_ratio", "achieved_occupancy", "active_threads", "top_stall", "busiest"]
 # These add up over a kernel's launches. Any other metric is averaged over their times.
 SUMMED = {*COUNTS, "ns", "us", "cycles", "active_cycles", "dram_read_bytes", "dram_write_bytes"}
 
@@ -34,14 +34,17 @@ def launches_of(entry: Entry, variant: str) -> list[TracedLaunch]:
     return entry.traces[variant]["launches"] if variant in entry.traces else []
 
 
+def _facts_of(launch: Mapping[str, Any]) -> dict[str, Any]:
+    facts = {name: launch.get(name) for name in ["kernel", *LAUNCH_FACTS]}
+    return facts | {name: tuple(launch[name]) for name in ("grid", "block") if facts[name]}
+
+
 def kernels_of(launches: Sequence[TracedLaunch]) -> list[dict[str, Any]]:
     """Launches that differ only in their times count as one kernel."""
     found: dict[str, dict[str, Any]] = {}
     total = sum(launch["us"] for launch in launches) or math.nan
     for launch in launches:
-        given: Mapping[str, Any] = launch
-        facts = {name: given.get(name) for name in ["kernel", *LAUNCH_FACTS]}
-        facts |= {name: tuple(given[name]) for name in ("grid", "block") if facts[name]}
+        facts = _facts_of(launch)
         row = found.setdefault(repr(facts), facts | {"launches": 0, "us": 0.0})
         row["launches"] += 1
         row["us"] += launch["us"]
@@ -74,22 +77,49 @@ def combined(launches: Sequence[Mapping[str, float | None]], scale: float = 1) -
     }
 
 
-def counters_of(
-    entry: Entry, variant: str
-) -> Iterator[tuple[str, dict[str, float], CountersRecord]]:
-    """Each profiled kernel's name, its metrics over all its launches, and its longest launch.
+class Counted(NamedTuple):
+    """The counters of one of a variant's kernels.
 
-    Where ncu took only the first launches of a kernel, those stand for the rest.
+    metrics: over all of its launches.
+    longest: the longest launch that ncu took.
+    is_estimate: ncu took the same code, but only with another grid.
     """
-    by_name: dict[str, list[CountersRecord]] = {}
-    for record in entry.counters.get(variant, ()):
-        by_name.setdefault(record["kernel"], []).append(record)
-    for name, records in by_name.items():
-        times = [launch["us"] for launch in launches_of(entry, variant) if launch["kernel"] == name]
-        scale = sum(times) / (sum(times[: len(records)]) or 1) or 1
-        metrics = combined([each["metrics"] for each in records], scale)
-        metrics["us"] = sum(times) or metrics.get("ns", math.nan) / 1e3
-        yield name, metrics, max(records, key=lambda each: each["metrics"].get("ns") or 0)
+
+    kernel: dict[str, Any]
+    metrics: dict[str, float]
+    longest: CountersRecord
+    is_estimate: bool
+
+
+def counters_of(entry: Entry, variant: str) -> Iterator[Counted]:
+    """Where ncu took only the first launches of a kernel, those stand for the rest."""
+    launches = launches_of(entry, variant)
+    profiled = list(_paired(launches, entry.counters.get(variant, ())))
+    for kernel in kernels_of(launches):
+        same_code = [each for each in profiled if _code_of(each[0]) == _code_of(kernel)]
+        own = [each for each in same_code if _facts_of(each[0]) == _facts_of(kernel)]
+        if taken := own or same_code:
+            records = [record for _, record in taken]
+            scale = kernel["us"] / (sum(launch["us"] for launch, _ in taken) or 1) or 1
+            metrics = combined([each["metrics"] for each in records], scale) | {"us": kernel["us"]}
+            longest = max(records, key=lambda each: each["metrics"].get("ns") or 0)
+            yield Counted(kernel, metrics, longest, not own)
+
+
+def _paired(
+    launches: Sequence[TracedLaunch], records: Sequence[CountersRecord]
+) -> Iterator[tuple[TracedLaunch, CountersRecord]]:
+    """Different kernels may share a readable name, but ncu takes a name's launches in order."""
+    for name in dict.fromkeys(each["kernel"] for each in records):
+        yield from zip(
+            (each for each in launches if each["kernel"] == name),
+            (each for each in records if each["kernel"] == name),
+            strict=False,
+        )
+
+
+def _code_of(launch: Mapping[str, Any]) -> tuple[object, ...]:
+    return launch["kernel"], launch.get("registers"), tuple(launch.get("block") or ())
 
 
 def ratio(part: float, whole: float) -> float:
@@ -126,10 +156,12 @@ def problem_bytes(entry: Entry, variant: str) -> float:
 
 def counters(entries: Iterable[Entry]) -> pd.DataFrame:
     rows = [
-        dict(zip([*ROW, "kernel"], [*key, name], strict=True))
-        | with_ratios(metrics, problem_bytes(entry, key[2]))
+        dict(zip(ROW, key, strict=True))
+        | {name: counted.kernel[name] for name in ("kernel", "grid")}
+        | with_ratios(counted.metrics, problem_bytes(entry, key[2]))
         for key, entry in explained(entries).items()
-        for name, metrics, _ in counters_of(entry, key[2])
+        for counted in counters_of(entry, key[2])
+        if not counted.is_estimate
     ]
     others = sorted({name for row in rows for name in row} - {*LEADING, "ns"})
     return pd.DataFrame(rows, columns=[*LEADING, *others])

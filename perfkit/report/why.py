@@ -113,7 +113,8 @@ def _state(entry: Entry, variant: str) -> Iterator[str]:
     counted = list(tables.counters_of(entry, variant))
     if not counted:
         return
-    name, metrics, record = max(counted, key=lambda each: each[1]["us"])
+    kernel, metrics, record, _ = max(counted, key=lambda each: each.metrics["us"])
+    name = kernel["kernel"]
     found = tables.with_ratios(metrics, 0)
     if unit := found["busiest"]:
         share = found[f"busy_{unit}"]
@@ -125,14 +126,15 @@ def _state(entry: Entry, variant: str) -> Iterator[str]:
         yield f"Of all lines, they spend the most time on this one{place}."
 
 
-def _kernels(launched: pd.DataFrame) -> Block:
-    def sizes(value: object) -> str:
-        text = "×".join(map(str, value)) if isinstance(value, tuple) else NOTHING
-        return text.removesuffix("×1").removesuffix("×1")
+def _sizes(value: object) -> str:
+    text = "×".join(map(str, value)) if isinstance(value, tuple) else NOTHING
+    return text.removesuffix("×1").removesuffix("×1")
 
+
+def _kernels(launched: pd.DataFrame) -> Block:
     shown = launched.astype(object).where(launched.notna(), None)
     shown = shown.assign(
-        **{name: launched[name].map(sizes) for name in ("grid", "block")},
+        **{name: launched[name].map(_sizes) for name in ("grid", "block")},
         **{name: launched[name].map(percent) for name in ("share", "occupancy")},
     )
     return table(shown.rename(columns=lambda name: name.replace("_", " ").replace("us", "µs")), 3)
@@ -144,7 +146,8 @@ def _counters(counted: pd.DataFrame) -> Block:
         name: COUNTERS[name] for name in ("sector_ratio", "wavefront_ratio", "active_threads")
     }
     asked = [name for name in counted if "__" in name]
-    shown = counted[[*tables.ROW, "kernel", *titles, *asked]].rename(columns=titles)
+    shown = counted[[*tables.ROW, "kernel", "grid", *titles, *asked]].rename(columns=titles)
+    shown["grid"] = counted["grid"].map(_sizes)
     shown["achieved occupancy"] = counted["achieved_occupancy"].map(percent)
     for column, prefix in (("top_stall", "stall_"), ("busiest", "busy_")):
         shown[column.replace("_", " ")] = [
@@ -170,7 +173,7 @@ def side_by_side(run: RunData, variant: str, other: str) -> Block:
 
 def _totals(entry: Entry, variant: str) -> dict[str, Any]:
     launches = tables.launches_of(entry, variant)
-    counted = [metrics for _, metrics, _ in tables.counters_of(entry, variant)]
+    counted = [each.metrics for each in tables.counters_of(entry, variant)]
     totals = tables.with_ratios(tables.combined(counted), 0) if counted else {}
     return totals | {
         "us": sum(each["us"] for each in launches) or math.nan,
