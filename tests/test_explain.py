@@ -116,12 +116,12 @@ def test_the_first_launches_of_a_kernel_stand_for_all():
     assert run.plot.timeline()._repr_html_().count("<title>k: k, 10.0 µs") == 10
 
 
-def of_one_name(launches, counters):
+def of_one_name(launches, counters, **fields):
     key = {"problem": "p", "shape": "n=1", "variant": "k"}
     traced = [LAUNCH | each for each in launches]
     extra = [{"record": "trace", **key, "in_graph": True, "launches": traced}]
     extra += [
-        {"record": "counters", **key, "kernel": "k", "metrics": SOUND | each, "lines": {}}
+        {"record": "counters", **key, "kernel": "k", "metrics": SOUND | each, "lines": {}} | fields
         for each in counters
     ]
     return made_up({1: {"k": 100}}, extra=extra)
@@ -133,6 +133,7 @@ def test_kernels_of_one_name_keep_their_own_counters():
     assert run.counters["grid"].tolist() == run.kernels["grid"].tolist()
     assert run.counters["sector_ratio"].tolist() == [1, 32]
     assert "uncoalesced" not in set(run.findings["kind"])
+    assert of_one_name(launches, [{}], launch=1).counters["grid"].tolist() == [(3000, 1, 1)]
 
 
 @pytest.mark.parametrize(("registers", "is_found"), [(32, True), (40, False)])
@@ -258,12 +259,14 @@ def test_no_row_gets_another_s_counters():
 
 
 def test_the_costliest_kernels_all_occur_among_the_first_launches():
-    us = {"a": 9, "b": 5, "c": 1}
-    launches = [{"kernel": s, "symbol": s, "us": us[s]} for s in "c" + "a" * 20 + "b" * 9]
+    launches = [{"symbol": s, "us": {"a": 9, "b": 5, "c": 1}[s]} for s in "c" + "a" * 20 + "b" * 9]
     assert counting.costliest(launches) == ["a"]
-    assert counting.costliest([*launches[-1:], *launches]) == ["b", "c", "a"]
-    namesake = {"kernel": "a", "symbol": "other a", "us": 0.1}
-    assert counting.costliest([namesake, *launches]) == ["other a", "a"]
+    assert counting.costliest([*launches[-1:], *launches]) == ["a", "b", "c"]
+
+
+def test_profiled_launches_find_their_places_in_the_trace():
+    traced = [{"kernel": "memcpy"}, *({"symbol": each} for each in "abaca")]
+    assert counting.places(traced, [{"symbol": each} for each in "aca"]) == [1, 4, 3]
 
 
 def send_result(packed, channel):

@@ -1,10 +1,10 @@
 """`pk.tune` on the CPU, with variants whose times and faults are known."""
 
+import dataclasses
 import itertools
 import os
 import re
 import signal
-import threading
 import time
 
 import numpy as np
@@ -12,9 +12,8 @@ import pytest
 from toys import doubling, made_up, row
 
 import perfkit as pk
-from perfkit.harness import isolation
-from perfkit.harness.explaining import Explaining
 from perfkit.harness.tuning.finalists import finalists
+from perfkit.harness.tuning.screening import Result, Screen
 from perfkit.harness.tuning.search import Search
 from perfkit.project.configuration import RunConfiguration
 
@@ -188,7 +187,7 @@ def test_past_the_deadline_a_few_wrong_finalists_are_still_replaced(monkeypatch)
 def test_a_winner_by_lack_of_time_is_told_as_one(monkeypatch):
     run = late(1500, monkeypatch)
     assert run.best()["k"].tolist() == [0] and "time ran out" in row(run, "mixed(k=1)").reason
-    assert re.search(r"Time ran out before the gate of [\d,]+ that seemed faster", repr(run))
+    assert re.search(r"Time ran out before the gate of [\d,]+ that seemed as fast", repr(run))
 
 
 def test_a_budget_leaves_out_the_finalists_that_it_has_no_time_for():
@@ -206,14 +205,13 @@ def test_a_slow_first_configuration_does_not_spend_the_budget_many_times_over():
         time.sleep(ms / 1e3)
         np.add(x, x, out=out)
 
-    run = tune({"ms": [100, 1]}, uneven, SHAPES[:1], rounds=40, budget_s=10)
+    run = tune({"ms": [100, 1]}, uneven, SHAPES[:1], rounds=100, budget_s=10)
     assert run.best()["ms"].tolist() == [1] and calls.count(100) < 10
 
 
 def test_a_shape_without_a_winner_is_named():
     run = tune({"tile": [1, 3]}, constraint=lambda n: n == 100)
-    assert "tiled(tile=1) is fastest at n=100. No configuration was right and could be" in repr(run)
-    assert "timed at n=200." in repr(run)
+    assert "tiled(tile=1) is fastest at n=100. There is no winner at n=200." in repr(run)
 
 
 def test_a_parameter_may_have_a_name_that_perfkit_uses_too():
@@ -225,23 +223,25 @@ def test_a_parameter_may_have_a_name_that_perfkit_uses_too():
     assert run.best()[columns].to_numpy().tolist() == [[100, 1, "a", 7, []]]
 
 
-def test_the_winner_is_explained_as_it_was_before_it_ran(monkeypatch):
-    held = []
+def test_a_finalist_that_the_gate_skips_is_replaced():
+    def picky(x, out, k):
+        if k < 3 and np.isinf(x).any():
+            raise pk.UnsupportedError("no infinities")
+        tiled(x, out, 1 if k < 3 else 5)
 
-    def holding(x, out, tile):
-        held[:] = [threading.Lock()]
-        np.add(x, x, out=out)
+    edge = {"inf": lambda x: {"x": np.full_like(x, np.inf)}}
+    problem = dataclasses.replace(doubling, edge_cases=edge)
+    run = pk.tune(problem, picky, {"k": range(4)}, SHAPES[:1], device="cpu", rounds=8)
+    assert run.best()["k"].tolist() == [3] and "no infinities" in row(run, "picky(k=1)").reason
 
-    refusals = []
-    original = Explaining.__init__
 
-    def watched(self, problem, variants, *rest):
-        refusals.extend(isolation.why_unsendable(problem, each) for each in variants)
-        original(self, problem, variants, *rest)
+def test_equals_that_a_budget_left_out_are_not_called_slower(monkeypatch):
+    def screened(self, variants, deadline):
+        return (Result(each.name, 1e6) for each in variants)
 
-    monkeypatch.setattr(Explaining, "__init__", watched)
-    tune({"tile": [1]}, holding, explain=True)
-    assert held and refusals == [None]
+    monkeypatch.setattr(Screen, "first_times", screened)
+    run = tune({"tile": [1, 2, 3]}, shapes=SHAPES[:1], budget_s=10)
+    assert len(run.best()) == 1 and "gate of 2 that seemed as fast" in repr(run)
 
 
 def test_sweeps_at_two_shapes_count_their_space_once(no_gpu):

@@ -159,20 +159,23 @@ def attributed(
     return dict.fromkeys(plan, MISMATCH) if next(remaining, None) else results
 
 
-def costliest(kernels: Sequence[TracedLaunch]) -> list[str]:
-    """The symbols of the costliest kernels, as many as occur among the first launches of them.
+def places(traced: Sequence[TracedLaunch], profiled: Sequence[Mapping[str, Any]]) -> list[int]:
+    """Where each profiled launch stands in the trace. ncu takes a symbol's launches in order."""
+    by_symbol: dict[str | None, list[int]] = {}
+    for at, launch in enumerate(traced):
+        by_symbol.setdefault(launch.get("symbol"), []).append(at)
+    return [by_symbol[names.stable(each["symbol"])].pop(0) for each in profiled]
 
-    Kernels of one readable name go together, since their counters are told apart by their order.
-    """
+
+def costliest(kernels: Sequence[TracedLaunch]) -> list[str]:
+    """The symbols of the costliest kernels, as many as occur among the first launches of them."""
     times: dict[str, float] = {}
     for each in kernels:
-        times[each["kernel"]] = times.get(each["kernel"], 0) + each["us"]
+        times[each["symbol"]] = times.get(each["symbol"], 0) + each["us"]
     chosen = sorted(times, key=times.__getitem__, reverse=True)[:MOST_KERNELS]
-    while True:
-        first = [each for each in kernels if each["kernel"] in chosen][:FIRST_LAUNCHES]
-        if {each["kernel"] for each in first} == set(chosen):
-            return list(dict.fromkeys(each["symbol"] for each in first))
+    while set(chosen) != set(_first_launches(kernels, chosen)):
         chosen.pop()
+    return chosen
 
 
 def _first_launches(kernels: Sequence[TracedLaunch], symbols: Sequence[str]) -> list[str]:

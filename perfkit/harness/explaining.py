@@ -148,17 +148,18 @@ class Explaining:
             if isinstance(result, str):
                 self._lacks_counters([row], result)
                 continue
-            for launch in result:
-                self._record_counters(row, launch)
+            for launch, at in zip(result, counting.places(traces[row], result), strict=True):
+                self._record_counters(row, launch, at)
             for name in counter.unknown:
                 self._give_up([row], f"ncu has no metric {name} here; see ncu --query-metrics")
 
-    def _record_counters(self, row: Row, launch: Mapping[str, Any]) -> None:
+    def _record_counters(self, row: Row, launch: Mapping[str, Any], at: int) -> None:
         values = launch["metrics"].items()
         self._record(
             row,
             "counters",
             kernel=names.readable(launch["symbol"]),
+            launch=at,
             metrics={k: float(f"{v:.5g}") if isinstance(v, float) else v for k, v in values},
             lines={name: self._line(row, **place) for name, place in launch["lines"].items()},
         )

@@ -109,13 +109,13 @@ def counters_of(entry: Entry, variant: str) -> Iterator[Counted]:
 def _paired(
     launches: Sequence[TracedLaunch], records: Sequence[CountersRecord]
 ) -> Iterator[tuple[TracedLaunch, CountersRecord]]:
-    """Different kernels may share a readable name, but ncu takes a name's launches in order."""
+    """Each record with its traced launch. Different kernels may share a readable name."""
     for name in dict.fromkeys(each["kernel"] for each in records):
-        yield from zip(
-            (each for each in launches if each["kernel"] == name),
-            (each for each in records if each["kernel"] == name),
-            strict=False,
-        )
+        places = [at for at, each in enumerate(launches) if each["kernel"] == name]
+        own = (each for each in records if each["kernel"] == name)
+        for in_order, record in zip(places, own, strict=False):
+            if (at := record.get("launch", in_order)) in places:
+                yield launches[at], record
 
 
 def _code_of(launch: Mapping[str, Any]) -> tuple[object, ...]:

@@ -55,9 +55,9 @@ def _verdict(rows: pd.DataFrame, best: pd.DataFrame) -> str:
     missing = [shape for shape in rows["shape"].unique() if shape not in won]
     told = [_overall(rows, best, " that has a winner" if missing else "")]
     if missing:
-        told.append(f"No configuration was right and could be timed at {verdicts.listed(missing)}.")
+        told.append(f"There is no winner at {verdicts.listed(missing)}.")
     if unjudged := rows[rows["reason"] == UNJUDGED]["variant"].nunique():
-        told.append(f"Time ran out before the gate of {unjudged:,} that seemed faster.")
+        told.append(f"Time ran out before the gate of {unjudged:,} that seemed as fast or faster.")
     return " ".join(told)
 
 

@@ -34,7 +34,7 @@ from perfkit.spec import (
 CUT_OFF = "the run was cut off before this row was timed"
 DROPPED = "it was dropped early, as others were faster"
 UNREACHED = "it was not reached, within the budget or before an interrupt"
-UNJUDGED = "it was faster than the winner in the screening, but time ran out before its gate"
+UNJUDGED = "it seemed as fast as the winner or faster, but time ran out before its gate"
 DRAM_ROOFS = ("dram_read", "dram_copy")
 # A roof is a measurement too, so a rate must pass it by this much to be flagged.
 ROOF_MARGIN = 1.02

@@ -237,11 +237,16 @@ class SourceLine(TypedDict):
 
 
 class CountersRecord(CaseKey):
-    """One profiled launch. `lines` has the line with the most of each of some counts."""
+    """One profiled launch.
+
+    launch: its place in the trace. Without it, a kernel's records stand for its first launches.
+    lines: the line with the most of each of some counts.
+    """
 
     record: Literal["counters"]
     variant: str
     kernel: str
+    launch: NotRequired[Count]
     metrics: dict[str, float | None]
     lines: dict[str, SourceLine]
 

@@ -1,7 +1,7 @@
 """Chooses the configurations that go on from the screening to the gate and the full timing."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 # A shape's finalists are its fastest few, and up to MOST of those within this factor of the best.
 CLOSE = 1.06
@@ -27,15 +27,8 @@ def finalists(
     everywhere = [name for name in own if all(name in each for each in timed_shapes)]
     everywhere.sort(key=lambda name: sum(math.log(each[name]) for each in timed_shapes))
     others = [*({baseline} & own.keys()), *ranked[:FEWEST], *close, *everywhere[:OVERALL]]
-    return within(limit_us, own, [*ranked[:1], *everywhere[:1]], others)
-
-
-def within(
-    limit_us: float, times: Times, needed: Iterable[str], others: Iterable[str]
-) -> list[str]:
-    """The `needed` ones, and then each of the `others` that keeps their sum within the limit."""
-    chosen = {name: times[name] for name in needed}
+    chosen = {name: own[name] for name in [*ranked[:1], *everywhere[:1]]}
     for name in others:
-        if sum(chosen.values()) + times[name] <= limit_us:
-            chosen[name] = times[name]
+        if sum(chosen.values()) + own[name] <= limit_us:
+            chosen[name] = own[name]
     return list(chosen)

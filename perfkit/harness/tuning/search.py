@@ -17,7 +17,7 @@ from perfkit.harness.recorder import Recorder
 from perfkit.harness.sources import source_records
 from perfkit.harness.sweep import LOST, Sweep
 from perfkit.harness.tuning import screening
-from perfkit.harness.tuning.finalists import finalists, within
+from perfkit.harness.tuning.finalists import CLOSE, finalists
 from perfkit.harness.tuning.screening import IsolatedScreen, Result, Screen
 from perfkit.harness.tuning.space import MOST_CONFIGURATIONS, Space
 from perfkit.runs.entries import DROPPED, UNJUDGED, UNREACHED
@@ -42,6 +42,7 @@ class Search:
     ) -> None:
         self._space = space
         self._budget_s = budget_s
+        self._finals_s = FINALS_SHARE * budget_s
         self._sweep = sweep
         self._device = device
         self._cases = cases
@@ -75,7 +76,8 @@ class Search:
     def _best_first(self) -> Iterator[Variant]:
         first = next(iter(self._times.values()))
         ranked = sorted(self._variants, key=lambda name: first.get(name, math.inf))
-        return (self._variants[name] for name in dict.fromkeys([self._baseline(), *ranked]))
+        order = dict.fromkeys([ranked[0], self._baseline(), *ranked])
+        return (self._variants[name] for name in order)
 
     def _screen_shape(
         self, text: str, variants: Iterator[Variant], deadline: float, on_each: Callable[[], object]
@@ -102,14 +104,16 @@ class Search:
                 on_each()
             if 2 * (time.time() - started) < deadline - time.time():
                 size *= 2
-        limit_us = self._limit_us(LEADERS_SHARE, screening.LEADER_ROUNDS)
-        if len(leaders := within(limit_us, times, (), screening.leaders(times))) > 1:
+        # Second times are medians and first ones are minima, so all leaders get one or none does.
+        leaders = screening.leaders(times)
+        limit_us = self._limit_us(LEADERS_SHARE * self._budget_s, screening.LEADER_ROUNDS)
+        if len(leaders) > 1 and sum(times[name] for name in leaders) <= limit_us:
             again = screen.second_times([self._variants[name] for name in leaders])
             times |= {result.name: result.us for result in again if result.us}
 
-    def _limit_us(self, share: float, samples: int) -> float:
-        """What the times of a shape's configurations may add up to, within a share of a budget."""
-        return 1e6 * share * self._budget_s / len(self._shapes) / (samples + EXTRA_CALLS)
+    def _limit_us(self, seconds: float, samples: int) -> float:
+        """What the times of a shape's configurations may add up to, if all shapes get `seconds`."""
+        return 1e6 * seconds / len(self._shapes) / (samples + EXTRA_CALLS)
 
     def _own(self, variant: Variant) -> dict[str, object]:
         return {name: variant.grid[name] for name in self._space.values}
@@ -140,36 +144,43 @@ class Search:
         return next(usable, next(iter(self._variants)))
 
     def run_finals(self, deadline: float) -> None:
-        """Whenever a finalist fails its gate, the next fastest takes its place at every shape.
+        """Whenever a finalist does not pass its gate, the next fastest takes its place.
 
         Those are only gated, until all pass or the deadline has come, and then timed together.
         However late it is, they get as long as the first finalists took.
         """
         started = time.time()
+        self._finals_s = max(self._finals_s, deadline - started)
         for text in self._shapes:
             if not self._had(text) and (wanted := self._wanted(text)):
                 self._finals[text] = wanted, self._measure(text, wanted, self._sweep.options)
         deadline = max(deadline, time.time() + (time.time() - started))
         brief = replace(self._sweep.options, rounds=1, warmup=0)
-        while pending := [text for text in self._shapes if self._unproven(text, deadline)]:
-            self._measure(pending[0], self._unproven(pending[0], deadline), brief)
+        while pending := self._unproven(deadline):
+            self._measure(*pending, brief)
         for text in self._shapes:
             wanted = self._wanted(text) & self._gated[text]
             if wanted - self._had(text):
-                wanted |= self._had(text) - self._barred()
+                wanted |= self._had(text) & self._survivors(text)
                 self._finals[text] = wanted, self._measure(text, wanted, self._sweep.options)
 
-    def _unproven(self, text: str, deadline: float) -> set[str]:
-        has_survivor = bool(self._gated[text] - self._barred())
-        is_late = has_survivor and time.time() > deadline
-        return set() if is_late else self._wanted(text) - self._gated[text]
+    def _unproven(self, deadline: float) -> tuple[str, set[str]] | None:
+        """A shape, and those of its finalists that have yet to meet the gate."""
+        for text in self._shapes:
+            is_late = self._survivors(text) and time.time() > deadline
+            if not is_late and (names := self._wanted(text) - self._gated[text]):
+                return text, names
+        return None
+
+    def _survivors(self, text: str) -> set[str]:
+        return (self._gated[text] & self._times[text].keys()) - self._barred()
 
     def _had(self, text: str) -> set[str]:
         return self._finals[text][0] if text in self._finals else set()
 
     def _wanted(self, text: str) -> set[str]:
         options = self._sweep.options
-        limit_us = self._limit_us(FINALS_SHARE, options.rounds * len(options.modes))
+        limit_us = self._limit_us(self._finals_s, options.rounds * len(options.modes))
         return set(finalists(self._times, text, self._baseline(), self._barred(), limit_us))
 
     def _measure(self, text: str, names: set[str], options: Options) -> list[Record]:
@@ -184,6 +195,10 @@ class Search:
         for record in records:
             if record["record"] == "gate" and record["status"] == "failed":
                 self._failures[text][record["variant"]] = record
+            elif record["record"] == "skip" and "variant" in record and "mode" not in record:
+                name = record["variant"]
+                self._times[text].pop(name, None)
+                self._untimed[text][name] = Result(name, None, record["reason"])
         return records
 
     def _note(self, text: str, name: str | None) -> None:
@@ -195,8 +210,8 @@ class Search:
             text, name = self._last
             self._untimed[text][name] = Result(name, None, LOST, crashed=True)
 
-    def values_of(self, names: Iterable[str]) -> list[dict[str, object]]:
-        return [self._own(self._variants[name]) for name in dict.fromkeys(names)]
+    def named(self, names: Iterable[str]) -> list[Variant]:
+        return [self._variants[name] for name in dict.fromkeys(names)]
 
     def record(self, recorder: Recorder) -> None:
         sweep = self._sweep
@@ -216,6 +231,14 @@ class Search:
         for text in self._shapes:
             self._record_shape(text, CaseLog(recorder.emit, sweep.problem.name, text))
 
+    def _unjudged(self, text: str) -> set[str]:
+        """Those that could have won or tied, had there been time for them in the finals."""
+        times = self._times[text]
+        best_us = min((times[name] for name in self._had(text) & self._survivors(text)), default=0)
+        unlimited = finalists(self._times, text, self._baseline(), self._barred(), math.inf)
+        faster = {name for name, us in times.items() if us < best_us}
+        return faster | {name for name in unlimited if times[name] <= CLOSE * best_us}
+
     def _record_shape(self, text: str, log: CaseLog) -> None:
         times = {name: float(f"{us:.5g}") for name, us in self._times[text].items()}
         had, records = self._finals.get(text, (set(), []))
@@ -223,7 +246,7 @@ class Search:
         for record in [*records, *self._failures[text].values()]:
             log.emit(record)
         barred = self._barred()
-        best_us = min((times[name] for name in had - barred), default=0)
+        unjudged = self._unjudged(text)
         for name in self._variants:
             if name in had or name in self._failures[text]:
                 continue
@@ -237,6 +260,6 @@ class Search:
             elif name in times and not had:
                 log.skipped(name, "its shape's finals were cut off")
             elif name in times:
-                log.skipped(name, UNJUDGED if times[name] < best_us else DROPPED)
+                log.skipped(name, UNJUDGED if name in unjudged else DROPPED)
             else:
                 log.skipped(name, UNREACHED)

@@ -5,7 +5,6 @@ import inspect
 import itertools
 import math
 import os
-import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from typing import Any
 from perfkit.device.base import Device
 from perfkit.errors import DeviceError, UsageError, require, unknown
 from perfkit.fingerprint import Trace, trace
-from perfkit.harness import forks, identity, isolation, pickling
+from perfkit.harness import forks, identity
 from perfkit.harness.check.float64_copies import reusing_memory
 from perfkit.harness.compare import compare, run_of
 from perfkit.harness.devices import working_on
@@ -123,7 +122,6 @@ class Tuning(Sweep):
             return
         began = time.time()
         budget_s = self.budget_s or math.inf
-        unused = self._unused_copy()
         with working_on(device, self.problem), reusing_memory(), forks.contained():
             cases = preflight(self.problem, self.variants, self.shapes, self.options, device)
             shared = {} if self.options.isolate else cases
@@ -144,12 +142,4 @@ class Tuning(Sweep):
                 device.release()
             if self.options.explain:
                 winners = Run([recorder.records[0], *recorder.last_sweep()]).best()["variant"]
-                problem, base = pickle.loads(unused) if unused else (self.problem, self.base)
-                variants = [configured(base, each) for each in search.values_of(winners)]
-                Explaining(problem, variants, self.options, device).run(recorder)
-
-    def _unused_copy(self) -> bytes | None:
-        """A variant that has run may hold streams or device arrays, which no child can be sent."""
-        if self.options.explain and not isolation.why_unsendable(self.problem, self.base):
-            return pickling.dumps((self.problem, self.base))
-        return None
+                Explaining(self.problem, search.named(winners), self.options, device).run(recorder)
