@@ -32,8 +32,12 @@ class Mock:
         raise UnsupportedError(f"{self._package} is not installed")
 
 
+def missing(packages: Sequence[str]) -> list[str]:
+    return [name for name in packages if importlib.util.find_spec(name) is None]
+
+
 def mock_missing(packages: Sequence[str]) -> None:
-    mocked.extend(name for name in packages if importlib.util.find_spec(name) is None)
+    mocked.extend(missing(packages))
     real_import = builtins.__import__
 
     def mocking_import(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,15 @@ from pathlib import Path
 
 from perfkit import driver, files
 from perfkit.errors import UsageError, unknown
-from perfkit.project import dry_run, index, notebooks, parameters, recordings, staleness
+from perfkit.project import (
+    dry_run,
+    index,
+    mock_imports,
+    notebooks,
+    parameters,
+    recordings,
+    staleness,
+)
 from perfkit.project.notebooks import Notebook
 from perfkit.project.staleness import State
 from perfkit.project.tasks import Task
@@ -43,7 +51,9 @@ def report(request: Request) -> int:
     if request.stale and not tasks:
         print("No recording is stale.")
     # Replays run side by side. Whatever measures comes after them, and has the machine to itself.
+    # The longest replays start first, so that no core waits long for the last.
     replays = [task for task in tasks if task.recording]
+    replays.sort(key=lambda task: -task.notebook.budget_s)
     live = [task for task in tasks if not task.recording]
     tasks = [*replays, *live]
     outcomes = [*thread_map(Task.run, replays), *(task.run() for task in live)]
@@ -90,7 +100,8 @@ def _other_states(root: Path, known: index.States) -> dict[tuple[str, str], Stat
             recording = recordings.find(root, study, notebook.built_in)[card]
         except (UsageError, KeyError):
             return None
-        if key in known and staleness.of_method(load(recording)):
+        lacks_package = mock_imports.missing(notebook.mock_imports)
+        if key in known and (lacks_package or staleness.of_method(load(recording))):
             return None  # Compiling could tell no more than the replay did.
         return dry_run.state(notebook, recording)
 
