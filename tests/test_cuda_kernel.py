@@ -164,6 +164,14 @@ def test_defines_and_template_arguments_are_swept(source):
         pk.grid(scale(source), THREDS=[1])
 
 
+def test_a_swept_constant_wins_over_a_shape_key_of_its_name(source):
+    variants = pk.grid(scale(source, arguments=["x", "out", "PER", "alpha"]), PER=[1, 4])
+    kernels, configs, cells = zip(*(plan(each, PER=2) for each in variants), strict=True)
+    assert [kernel.entry for kernel in kernels] == [f"mine::scale<float, {n}>" for n in (1, 4)]
+    assert [config.grid[0] for config in configs] == [8, 2]
+    assert [each[0, 2] for each in cells] == [1, 4]
+
+
 def test_defines_may_have_any_name_and_value():
     text = "#define rows 2\n__global__ void k(T* out) { out[uint(N) * rows] = LOW; }"
     defines = {"T": np.float32, "N": 4, "LOW": -np.inf}

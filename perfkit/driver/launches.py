@@ -13,6 +13,8 @@ from perfkit.errors import UnsupportedError
 
 # This is the driver's CUfunction.
 Function = NewType("Function", object)
+# Every card with clusters runs this many blocks in one. A whole H100 or H200 runs twice as many.
+PORTABLE_CLUSTER = 8
 
 
 class LaunchConfig(NamedTuple):
@@ -25,8 +27,8 @@ class LaunchConfig(NamedTuple):
     cluster: int
 
 
-def load_function(cubin: bytes, entry: str, shared_bytes: int) -> Function:
-    """Loads a kernel into the current context, and allows it this much dynamic shared memory."""
+def load_function(cubin: bytes, entry: str, shared_bytes: int, cluster: int = 1) -> Function:
+    """Loads a kernel into the current context, and allows it this shared memory and cluster."""
     module = check(cu.cuModuleLoadData(cubin))
     function = check(cu.cuModuleGetFunction(module, entry.encode()))
     if shared_bytes:
@@ -37,6 +39,9 @@ def load_function(cubin: bytes, entry: str, shared_bytes: int) -> Function:
                 f"it needs {shared_bytes:,} bytes of dynamic shared memory, "
                 f"and a block has at most {most:,} in all"
             )
+    if cluster > PORTABLE_CLUSTER:
+        allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        check(cu.cuFuncSetAttribute(function, allowed, 1))
     return Function(function)
 
 

@@ -221,7 +221,7 @@ class CudaLauncher(Adapter):
         """Checks the arguments against the signature, and packs a row of them for each copy."""
         (kernel,) = self.kernels(**first)
         constants = self._constants(first)
-        values = {**constants, **first}
+        values = {**first, **constants}
         config = LaunchConfig(
             self._dimensions("grid", values, MAX_GRID),
             self._dimensions("block", values, MAX_BLOCK),
@@ -241,7 +241,7 @@ class CudaLauncher(Adapter):
         require(len(sources) == len(parameters), f"{kernel.entry} takes {counts}.")
         rows = []
         for copy in range(count):
-            values = {**constants, **arguments_of(copy)}
+            values = {**arguments_of(copy), **constants}
             row = []
             for at, (source, parameter) in enumerate(zip(sources, parameters, strict=True), 1):
                 named = isinstance(source, str)

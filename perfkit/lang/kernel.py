@@ -141,7 +141,9 @@ class Kernel:
             compile_kernels([self], arch)
             compiled = self.artifacts[arch]
             start = time.perf_counter()
-            function = load_function(compiled.cubin, compiled.entry, self.shared_bytes)
+            function = load_function(
+                compiled.cubin, compiled.entry, self.shared_bytes, self.cluster
+            )
             self.load_s = time.perf_counter() - start
             self._functions[context] = function
         return self._functions[context]

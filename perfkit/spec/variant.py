@@ -157,7 +157,7 @@ def grid(variant: Variant | Callable[..., Any], **axes: Iterable[object]) -> lis
     """A variant for each combination of values: `grid(scale, threads=[128, 256], rows=[1, 2])`.
 
     The values go to the function by name, and to its `prepare`, `kernels`, `supports` and `bytes`
-    where those name them. A Python function gets them in place of shape keys of the same names.
+    where those name them. They take the place of shape keys of the same names.
     """
     base = as_variant(variant)
     require(bool(axes), "grid needs at least one parameter, such as threads=[128, 256].")
