@@ -1,10 +1,12 @@
 """A small shape of every built-in problem, for the tests of their edge cases."""
 
 ROWS = {"rows": 3, "cols": 260}
+HALF = {"dtype": "float16"}  # It has the least range, so its edge cases differ.
 ROUTES = {"experts": 4, "tokens": 5, "routing": "random", "top": 2, "hidden": 64}
 SHAPES = {
-    **dict.fromkeys(["scale", "silu_gate", "gelu_gate", "all_reduce"], ({"n": 516},)),
-    **dict.fromkeys(["rms_norm", "softmax", "row_sum", "row_max"], (ROWS,)),
+    **dict.fromkeys(["scale", "all_reduce"], ({"n": 516},)),
+    **dict.fromkeys(["silu_gate", "gelu_gate"], ({"n": 516}, {"n": 70} | HALF)),
+    **dict.fromkeys(["rms_norm", "softmax", "row_sum", "row_max"], (ROWS, ROWS | HALF)),
     **dict.fromkeys(["gemv_q4_k", "gemv_q5_k", "gemv_q6_k", "gemv_q8_0"], ({"n": 16, "k": 256},)),
     **dict.fromkeys(["gemv_q8", "gemv_q4"], ({"rows": 16, "cols": 256},)),
     **dict.fromkeys(["moe_group", "moe_combine"], (ROUTES,)),

@@ -4,7 +4,7 @@ import numpy as np
 from numba import cuda
 
 import perfkit as pk
-from perfkit.driver import SIMULATED
+from perfkit.driver import SIMULATED, View, view_of
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.judge import judge
 
@@ -21,18 +21,20 @@ UNTOUCHED = np.float32(-77)
 
 
 def place(array, skew=0):
-    """The array on the device, as a view `skew` floats into longer rows, and the whole of those."""
-    whole = np.full((*array.shape[:-1], array.shape[-1] + skew), UNTOUCHED)
+    """The array on the device, as a view `skew` elements into longer rows, and those rows."""
+    whole = np.full((*array.shape[:-1], array.shape[-1] + skew), UNTOUCHED, array.dtype)
     whole[..., skew:] = array
-    whole = whole if SIMULATED else cuda.to_device(whole)
-    return (whole[:, skew:] if array.ndim == 2 else whole[skew:]) if skew else whole, whole
+    memory = whole if SIMULATED else cuda.to_device(whole.view(f"u{whole.itemsize}"))
+    address = view_of(memory).address + skew * whole.itemsize
+    return View(address, array.shape, whole.strides, array.dtype, SIMULATED, memory), memory
 
 
 def answer(variant, inputs, out_shape, skew=0):
     arrays = {k: place(v, skew)[0] for k, v in inputs.items() if isinstance(v, np.ndarray)}
-    out, whole = place(np.full(out_shape, UNTOUCHED), skew)
+    dtype = next(iter(arrays.values())).dtype
+    out, whole = place(np.full(out_shape, UNTOUCHED, dtype), skew)
     variant(**inputs | arrays, out=out)
-    whole = whole if SIMULATED else whole.copy_to_host()
+    whole = whole if SIMULATED else whole.copy_to_host().view(dtype)
     assert (whole[..., :skew] == UNTOUCHED).all()
     return np.ascontiguousarray(whole[..., skew:])
 

@@ -4,6 +4,7 @@ import inspect
 
 import numpy as np
 from gemv_checks import UNTOUCHED, here, there
+from layout_checks import guarded, read_back
 
 import perfkit as pk
 from perfkit.harness.check.case import Case
@@ -45,6 +46,15 @@ def gemv_answer(name, variant_name, case):
 def check_gemv(name, variant_name, rows, cols, group, change=lambda inputs: None):
     case = changed_case(name, {"rows": rows, "cols": cols, "group": group}, change)
     assert judge(case, {"y": gemv_answer(name, variant_name, case)}, None)["error_ratio"] < 0.5
+
+
+def check_narrow_gemv(name, variant_name, rows, cols, dtype):
+    case = changed_case(name, {"rows": rows, "cols": cols, "dtype": dtype}, lambda inputs: None)
+    variant = pk.builtin(name)[1][variant_name]
+    x, y = guarded(case.inputs["x"], 0), guarded(np.zeros(rows, dtype), 0)
+    weights = case.prepared(variant) or case.inputs
+    variant(**{k: there(v) for k, v in weights.items() if k != "x"}, x=x, y=y)
+    assert judge(case, {"y": read_back(y)}, None)["error_ratio"] < 0.5
 
 
 def times_x(factor):

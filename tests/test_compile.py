@@ -42,7 +42,23 @@ def test_variant_compiles_into_registers(name, variant_name, arch):
         assert artifact.spill_bytes == artifact.stack_bytes == 0
         assert ".f64" not in artifact.ptx
         assert ("griddepcontrol.wait" in artifact.ptx) == variant.pdl
-        assert ".v4.f32" in artifact.ptx or not variant_name.startswith(("tuned", "wide"))
+        assert ".v4.b32" in artifact.ptx or not variant_name.startswith(("tuned", "wide"))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    ("name", "dtype", "rows", "cols", "instruction"),
+    [
+        ("rms_norm", "bfloat16", 512, 1001, "prmt.b32"),
+        ("row_max", "float16", 2**20, 13, "cp.async.cg"),
+        ("softmax", "float16", 1, 2**20, "ld.shared.f32"),
+    ],
+)
+def test_each_layout_compiles_into_registers(name, dtype, rows, cols, instruction, arch):
+    kernels = pk.builtin(name)[1]["tuned"].kernels(rows=rows, cols=cols, dtype=dtype)
+    artifact = compiled(kernels, arch)[-1]
+    assert instruction in artifact.ptx and ".f64" not in artifact.ptx
+    assert arch != 90 or artifact.stack_bytes == 0
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -148,7 +164,6 @@ def test_variants_say_why_they_cannot_run():
             lambda: softmax.tuned(placeholder(2, 2), placeholder(2, 3)),
             r"out must have the shape \(2, 2\)",
         ),
-        (lambda: softmax.tuned(placeholder(4), placeholder(4)), "two dimensions"),
         (
             lambda: softmax.tuned(View(0, (2, 2), (4, 8), np.dtype("f4")), placeholder(2, 2)),
             "contiguous",
@@ -235,7 +250,7 @@ def test_the_experts_and_the_joins_compile_into_registers(arch):
 
 def test_a_kernel_has_its_own_name_and_the_lines_of_every_file_that_it_inlines():
     (artifact,) = compiled(pk.builtin("softmax")[1]["tuned"].kernels(rows=32, cols=1024), 90)
-    assert artifact.entry == "softmax_in_registers" and b".debug_line" in artifact.cubin
+    assert artifact.entry == "online_softmax" and b".debug_line" in artifact.cubin
     files = dict(re.findall(r'\.file\s+(\d+) "(.*)"', artifact.ptx))
 
     def source_of(instruction):
@@ -243,4 +258,4 @@ def test_a_kernel_has_its_own_name_and_the_lines_of_every_file_that_it_inlines()
         file, line = re.findall(r"\.loc\s+(\d+) (\d+)", before)[-1]
         return linecache.getline(files[file], int(line))
 
-    assert "ptx.exp2(" in source_of("ex2.approx") and "st_v4_f32(" in source_of("st.global")
+    assert "ptx.exp2(" in source_of("ex2.approx") and "store_vector(" in source_of("st.global")

@@ -50,6 +50,14 @@ def test_the_comparisons_run(page):
 
 
 @pytest.mark.gpu
+def test_the_operators_can_be_called_as_shown():
+    pytest.importorskip("torch")
+    scope = {}
+    exec(blocks("docs/ops.md", "python")[0], scope)
+    assert scope["out"].shape == (1, 4, 128) and not scope["out"].any()
+
+
+@pytest.mark.gpu
 def test_the_kernels_can_be_called_as_shown():
     if driver.card().arch != 90:
         pytest.skip("the tuned GEMM needs sm_90")

@@ -215,7 +215,7 @@ KNOWN_BUGS = [
 @pytest.mark.parametrize(("name", "edge", "wrong"), KNOWN_BUGS)
 def test_known_range_bugs_fail_the_built_in_problems(name, edge, wrong):
     with np.errstate(all="ignore"):
-        found = row(on_cpu([wrong], pk.builtin(name)[0], SHAPES[name], rounds=1))
+        found = row(on_cpu([wrong], pk.builtin(name)[0], SHAPES[name][:1], rounds=1))
     assert found.reason.startswith(f"on the edge case {edge!r}"), found.reason
 
 

@@ -359,6 +359,7 @@ def test_committed_notebook_survives_quick(name, tmp_path, monkeypatch):
         ("decode_step", ["hidden=512", "unary_ops=neg", "modes=cold"]),
         ("quant_gemv", ["formats=q8_0", "layers=[[64,512]]", "variants=tuned"]),
         ("device", ["modes=cold", "sizes=2560,77"]),
+        ("any_shape", ["seed=12345", "problems=softmax,silu_gate", "gemm_shapes="]),
         ("moe", ["tokens=5", "routings=skewed", "production_tokens=2"]),
         ("all_reduce", ["devices=0,1"]),
         ("gguf_model", ["seed=1"]),

@@ -89,7 +89,10 @@ RENAMING = ("kernels/silu_gate.py", "return x * ptx.rec", "y = x\n    return y *
         ([RENAMING], "unknown unknown current current"),
         ([("lang/ptx/arithmetic.py", "rcp.approx.ftz", "rcp.rn")], "unknown unknown current stale"),
         ([("lang/compiler.py", '"-lineinfo"', '"-O0"')], "unknown unknown stale stale"),
-        ([("kernels/parts/elementwise.py", "in (gate, up, out))", "in (up, gate, out))")], None),
+        (
+            [("kernels/parts/elementwise.py", "blocks, gate, up, out", "blocks, up, gate, out")],
+            None,
+        ),
         ([("kernels/silu_gate.py", "np.exp(-gate)", "np.exp(gate)")], None),
         ([("harness/method.py", "METHOD_VERSION = ", "METHOD_VERSION = 1 + ")], None),
     ],

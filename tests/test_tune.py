@@ -105,6 +105,18 @@ def test_a_constraint_takes_parameters_and_shape_keys():
     )
 
 
+def test_kernels_are_not_asked_for_where_the_constraint_bars_them(monkeypatch):
+    asked = set()
+
+    def needed_kernels(variants, shapes, device):
+        asked.update((each.grid["tile"], shape["n"]) for each in variants for shape in shapes)
+        return {}
+
+    monkeypatch.setattr("perfkit.harness.compiling.needed_kernels", needed_kernels)
+    tune({"tile": [1, 2]}, constraint=lambda tile, n: tile == n / 100)
+    assert asked == {(1, 100), (2, 200)}
+
+
 def test_a_budget_samples_a_space_that_is_too_large():
     def wide(x, a, b, c):
         spin(300)

@@ -13,6 +13,7 @@ from perfkit.runs.records import ObservationRecord
 
 ROOT = Path(__file__).parents[1]
 mean = statistics.geometric_mean
+SMALL_OPERATIONS = ["rms_norm", "silu_gate", "gelu_gate", "softmax", "row_sum", "row_max"]
 # These problems of `harness_check` test the clocks, or have only a baseline that is right.
 NOT_HONEST_CASES = ["spin", "doubling", "fixed_weights", "nested_roots", "softmax"]
 PLANTED = {
@@ -66,7 +67,7 @@ def device(card):
 
 def nn_kernels(card):
     whole = run(card, "nn_kernels")
-    small = whole.select(["rms_norm", "silu_gate", "gelu_gate", "softmax", "row_sum", "row_max"])
+    small = whole.select(SMALL_OPERATIONS)
     ours, peers = small.variants("kernel", pdl=False), small.variants("peer")
     best = small.versus(ours, peers, "cold")
     rows = small.frame.query("mode == 'cold' and variant in @ours and bytes >= 100e6")
@@ -102,6 +103,26 @@ def nn_kernels(card):
         each("{:.1f} µs", *us.iloc[1][["triton", "tuned", "no_results"]]),
     )
     yield "its share of the int8 roof at 2048; 4096", each("{:.0%}", *shares["tuned"].iloc[1:])
+
+
+def any_shape(card):
+    whole = run(card, "any_shape")
+    small = whole.select(SMALL_OPERATIONS)
+    ahead = small.versus("tuned", small.variants("peer"), "cold")
+    gains = ahead.frame["speedup"]
+    yield "over the better peer, at any shape", f"{ahead.geomean:.2f}×"
+    yield "over the better peer, at the worst shape", f"{gains.min():.2f}×"
+    yield "cases under 0.98×", f"{(gains < 0.98).sum()} of {len(gains)}"
+    us = small.pivot()[small.pivot("bytes")["tuned"] >= 64e6]
+    over = us["tuned"] / us["moves_only"]
+    yield "time over the probe's from 64 MB on; worst case", each("{:.2f}", mean(over), over.max())
+    gemm = whole.select("gemm_i8_dequant").versus("tuned", ["triton", "int_mm_only"])
+    yield "the GEMM over the better peer at m = 16; 64", each("{:.2f}×", *gemm.frame["speedup"])
+    call = times(card, "any_shape", "rms_norm_call", "batched").iloc[0]
+    yield (
+        "an eager call of `perfkit.ops.rms_norm`; of PyTorch's",
+        each("{:.1f} µs", *call[["perfkit.ops", "torch"]]),
+    )
 
 
 def harness_check(card):
@@ -321,7 +342,7 @@ def best_configuration(card):
 
 def metrics(card):
     """By label, of the studies that this card has recorded."""
-    studies = [device, nn_kernels, harness_check, quant_gemv, decode_step, gguf_model]
+    studies = [device, nn_kernels, any_shape, harness_check, quant_gemv, decode_step, gguf_model]
     studies += [walk_on_spheres, moe, all_reduce, why_slow, best_configuration]
     held = [study for study in studies if path_of(card, study.__name__).exists()]
     return {label: text for study in held for label, text in study(card)}

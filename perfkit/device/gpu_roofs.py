@@ -47,11 +47,18 @@ def measure(device: Device, clocks: GpuClocks, stream: int) -> list[Roof]:
     }
     for unit, operations, launch in tensor_roof.launches(card, memory):
         candidates.setdefault(unit, []).append((operations, launch))
-    roofs = []
-    for name, launches in candidates.items():
-        tried = [Roof(name, n, _in_graph(clocks, each.bind(stream), 2)) for n, each in launches]
-        roofs.append(max(tried, key=lambda roof: roof.work / statistics.median(roof.us)))
+    # Other traffic can hold DRAM back for a while, and honest kernels would then pass its roofs. So
+    # those are tried both first and last.
+    tried: dict[str, list[Roof]] = {name: [] for name in candidates}
+    for name in (*candidates, "dram_read", "dram_copy"):
+        for work, launch in candidates[name]:
+            tried[name].append(Roof(name, work, _in_graph(clocks, launch.bind(stream), 2)))
+    roofs = [max(each, key=_rate) for each in tried.values()]
     return roofs + list(_empty_launches(device, clocks, stream))
+
+
+def _rate(roof: Roof) -> float:
+    return roof.work / statistics.median(roof.us)
 
 
 def _repeated(work: Work, count: int) -> Work:

@@ -48,20 +48,20 @@ def gated(op: str, pdl: bool, tile: elementwise.Tile) -> Kernel:
     return Kernel(kernel.fn, kernel.threads, min_arch=80, pdl=pdl)
 
 
-def plan(gate: View, up: View, out: View, op: str, pdl: bool) -> list[Launch]:
+def plan(gate: View, up: View, out: View, op: str, pdl: bool) -> Launch:
     operands.choice("op", op, OPS)
-    tile = elementwise.fitted(gate.size)
-    return elementwise.launches(partial(gated, op, pdl), tile, gate, up, out)
+    choose = partial(elementwise.fitted, gate.size)
+    return elementwise.launch(partial(gated, op, pdl), choose, gate, up, out)
 
 
 @launcher
-def tuned(gate: Array, up: Array, out: Array, op: str, stream: Stream = None) -> list[Launch]:
+def tuned(gate: Array, up: Array, out: Array, op: str, stream: Stream = None) -> Launch:
     """Does the activation and the product in one launch, 16 bytes at a time."""
     return plan(gate, up, out, op, pdl=False)
 
 
 @launcher
-def tuned_pdl(gate: Array, up: Array, out: Array, op: str, stream: Stream = None) -> list[Launch]:
+def tuned_pdl(gate: Array, up: Array, out: Array, op: str, stream: Stream = None) -> Launch:
     """The tuned kernel, started while the launch before it ends."""
     return plan(gate, up, out, op, pdl=True)
 

@@ -30,7 +30,7 @@ problem = replace(
 def pair(x: View, weight: View, out: View, eps: float, fuses: bool, pdl: bool) -> list[Launch]:
     """Plans the norm and the multiply: as one launch if it `fuses` them, and otherwise as two."""
     if fuses:
-        return [rms_norm.fitted(x, weight, out, eps, pdl)]
+        return rms_norm.fitted(x, weight, out, eps, pdl)
     return [norm.plan(x, out, "rms", eps, pdl), binary.plan(out, weight, out, "mul", pdl)]
 
 

@@ -1,4 +1,4 @@
-"""The largest value of each row of a matrix.
+"""The largest value of each row, along an array's last dimension.
 
 block_per_row  A block of 256 threads loops over each row, with scalar loads.
 wide_loads     Each thread loads 16 bytes at once.
@@ -22,7 +22,7 @@ OPERATION: Operation = "max"
 
 
 def reference(x: np.ndarray) -> np.ndarray:
-    return x.max(axis=1)
+    return x.max(axis=-1)
 
 
 def masked(x: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:

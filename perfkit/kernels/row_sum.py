@@ -1,4 +1,4 @@
-"""The sum of each row of a matrix.
+"""The sum of each row, along an array's last dimension.
 
 block_per_row  A block of 256 threads loops over each row, with scalar loads.
 wide_loads     Each thread loads 16 bytes at once.
@@ -18,10 +18,19 @@ from perfkit.lang.reductions import Operation
 from perfkit.spec.problem import Problem
 
 OPERATION: Operation = "sum"
+FLOAT16_RANGE = 2**15
 
 
 def reference(x: np.ndarray) -> np.ndarray:
-    return x.sum(axis=1)
+    return x.sum(axis=-1)
+
+
+def within_range(x: np.ndarray) -> dict[str, np.ndarray]:
+    """Halves a float16 x until every row's sum fits that type."""
+    if x.dtype == np.float16:
+        largest = np.abs(x.sum(axis=-1, dtype=np.float64)).max(initial=1)
+        x = x * 2.0 ** min(np.floor(np.log2(FLOAT16_RANGE / largest)), 0)
+    return {"x": x}
 
 
 problem = Problem(
@@ -30,9 +39,9 @@ problem = Problem(
     reference,
     flops=lambda rows, cols: rows * cols,
     edge_cases={
-        "large": edge_cases.large,
+        "large": lambda x: within_range(**edge_cases.large(x)),
         "zero": edge_cases.zero,
-        "constant": edge_cases.constant,
+        "constant": lambda x: within_range(**edge_cases.constant(x)),
     },
 )
 

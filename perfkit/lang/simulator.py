@@ -72,6 +72,8 @@ class SharedMemory:
 
     def __init__(self, config: LaunchConfig) -> None:
         self._config = config
+        self.threads = int(np.prod(config.threads))
+        self.cluster = config.cluster
         self._objects: dict[Hashable, Any] = {}
 
     def array(self, shape: int, dtype: DTypeLike, alignment: int | None = None) -> np.ndarray:
@@ -94,8 +96,7 @@ class SharedMemory:
 
     def syncthreads(self) -> None:
         """Replaces Numba's barrier, which is released by polling and is far slower."""
-        threads = int(np.prod(self._config.threads))
-        self.of_block("barrier", lambda: threading.Barrier(threads)).wait(TIMEOUT_S)
+        self.of_block("barrier", lambda: threading.Barrier(self.threads)).wait(TIMEOUT_S)
 
     def of_block(self, name: Hashable, make: Callable[[], T]) -> T:
         """This block's object of that name. If threads race to make it, all get the same one."""
@@ -109,7 +110,7 @@ class SharedMemory:
         """Gives this thread the shared memory of its cluster's block `rank` for a while."""
         thread = _thread()
         own = thread.blockIdx
-        thread.blockIdx = type(own)(own.x - own.x % self._config.cluster + rank, own.y, own.z)
+        thread.blockIdx = type(own)(own.x - own.x % self.cluster + rank, own.y, own.z)
         try:
             yield
         finally:
@@ -149,15 +150,25 @@ def _still_alive(thread: threading.Thread) -> bool:
     return threading.Thread.is_alive(thread)
 
 
+def _move_to_own_block(thread: Any, blocks: int, threads: int) -> None:
+    rank, thread.thread_id = divmod(thread.thread_id, threads)
+    cluster = thread.blockIdx
+    thread.blockIdx = type(cluster)(cluster.x * blocks + rank, cluster.y, cluster.z)
+    thread.threadIdx = type(cluster)(thread.thread_id, 0, 0)
+
+
 def launch(fn: Callable[..., None], config: LaunchConfig, arguments: Sequence[object]) -> None:
     def run_thread(*arguments: object) -> None:
         # Inside a kernel, the simulator replaces `cuda` with an object of the launch's own.
         cuda._shared = memory  # noqa: SLF001
         thread = _thread()
+        if config.cluster > 1:
+            _move_to_own_block(thread, config.cluster, memory.threads)
         thread.shared = memory
         thread.syncthreads = memory.syncthreads
         thread.is_alive = functools.partial(_still_alive, thread)
-        with np.errstate(all="ignore"):  # A GPU overflows in silence.
+        # A GPU overflows in silence, and `ptx.exit_thread` raises SystemExit.
+        with np.errstate(all="ignore"), contextlib.suppress(SystemExit):
             body(*arguments)
 
     if 0 in config.grid:
@@ -165,4 +176,7 @@ def launch(fn: Callable[..., None], config: LaunchConfig, arguments: Sequence[ob
     body = cuda.jit(device=True)(fn)
     memory = SharedMemory(config)
     _warps.clear()
-    cuda.jit(run_thread)[config.grid, config.threads](*arguments)
+    # The simulator runs blocks in turn, so a cluster's blocks are started as one large block.
+    grid = config.grid[0] // config.cluster, *config.grid[1:]
+    threads = config.threads if config.cluster == 1 else config.cluster * memory.threads
+    cuda.jit(run_thread)[grid, threads](*arguments)

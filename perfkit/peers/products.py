@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from perfkit.arrays import torch_dtype
 from perfkit.driver import Card
 from perfkit.dtypes import BFLOAT16
 from perfkit.errors import why_not_importable
@@ -46,9 +47,11 @@ def int4pack_only(packed: Tensor, scales_and_offsets: Tensor, x_16: Tensor, grou
     return torch._weight_int4pack_mm(x_16, packed, group, scales_and_offsets)
 
 
-def int4pack(packed: Tensor, scales_and_offsets: Tensor, x_16: Tensor, group: int) -> Tensor:
-    """torch._weight_int4pack_mm, on an x that is already bfloat16, and then y to float32."""
-    return int4pack_only(packed, scales_and_offsets, x_16, group)[0].float()
+def int4pack(
+    packed: Tensor, scales_and_offsets: Tensor, x_16: Tensor, group: int, dtype: str
+) -> Tensor:
+    """torch._weight_int4pack_mm, on an x that is already bfloat16, and then y to the type of x."""
+    return int4pack_only(packed, scales_and_offsets, x_16, group)[0].to(torch_dtype(dtype))
 
 
 def int4_supports(card: Card, rows: int, cols: int) -> str | None:

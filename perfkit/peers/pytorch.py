@@ -24,15 +24,15 @@ def gelu_gate(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def softmax(x: Tensor) -> Tensor:
-    return x.softmax(dim=1)
+    return x.softmax(dim=-1)
 
 
 def row_sum(x: Tensor) -> Tensor:
-    return x.sum(dim=1)
+    return x.sum(dim=-1)
 
 
 def row_max(x: Tensor) -> Tensor:
-    return x.amax(dim=1)
+    return x.amax(dim=-1)
 
 
 FUNCTIONS = {fn.__name__: fn for fn in (rms_norm, silu_gate, gelu_gate, softmax, row_sum, row_max)}

@@ -10,6 +10,7 @@ from product_checks import (
     changed_case,
     check_gemm,
     check_gemv,
+    check_narrow_gemv,
     extreme_codes,
     gemv_answer,
     kernel_names,
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.gpu
 GEMV_SHAPES = [(1, 32, 32), (37, 320, 64), (100, 4224, 128), (530, 9280, 32)]
 # m, n, k, by_column and the output's padding: ragged in every way, and each tile that `tuned` has.
 GEMM_SHAPES = [(1, 1, 1, False, 0), (130, 259, 77, True, 2), (65, 33, 1168, True, 0)]
-GEMM_SHAPES += [(200, 100, 16, False, 4)]
+GEMM_SHAPES += [(200, 100, 16, False, 4), (13, 77, 5008, True, 3), (50, 21, 1040, False, 0)]
 LARGE = [(600, 601, 1200, False, 0), (700, 900, 1200, True, 0), (1100, 1104, 1040, False, 0)]
 LARGE += [(3000, 2900, 48, False, 0), (1400, 2100, 720, True, 0), (1410, 2051, 720, False, 0)]
 
@@ -57,6 +58,13 @@ def test_gemv_edge_shapes(name, variant_name):
         check_gemv(name, variant_name, *shape)
     for change in (outlier, extreme_codes, times_x(0), times_x(1e-25), times_x(1e30)):
         check_gemv(name, variant_name, 37, 320, 64, change)
+
+
+@pytest.mark.parametrize("variant_name", ["row", "tiled", "tuned"])
+@pytest.mark.parametrize(("name", "dtype"), [("gemv_q8", "float16"), ("gemv_q4", "bfloat16")])
+def test_16_bit_x_and_y(name, dtype, variant_name):
+    runnable(name, variant_name)
+    check_narrow_gemv(name, variant_name, 100, 4224, dtype)
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])
@@ -93,6 +101,7 @@ def test_the_largest_sums_do_not_overflow(variant_name):
     [
         *(("gemv_q4", {"rows": 37, "cols": cols}, "x") for cols in (320, 1088)),
         *((GEMM, {"m": 65, "n": 33, "k": 1168, "by_column": True}, k) for k in ("a", "b_t")),
+        (GEMM, {"m": 13, "n": 77, "k": 5008, "by_column": True}, "b_t"),
     ],
 )
 def test_pdl_waits_for_the_launch_before(name, shape, late):
@@ -111,6 +120,7 @@ def test_pdl_waits_for_the_launch_before(name, shape, late):
     [
         (GEMM, {"m": 70, "n": 40, "k": 208, "by_column": True}),
         ("gemv_q4", {"rows": 40, "cols": 384, "group": 128}),
+        ("gemv_q4", {"rows": 40, "cols": 384, "group": 128, "dtype": "bfloat16"}),
     ],
 )
 def test_the_peers_and_probes_pass_the_gate_on_other_shapes(name, shape):

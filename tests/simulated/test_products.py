@@ -1,10 +1,19 @@
 import pytest
-from product_checks import GEMM, GEMVS, check_gemm, check_gemv, extreme_codes, kernel_names, outlier
+from product_checks import (
+    GEMM,
+    GEMVS,
+    check_gemm,
+    check_gemv,
+    check_narrow_gemv,
+    extreme_codes,
+    kernel_names,
+    outlier,
+)
 
 import perfkit as pk
 from perfkit import driver
 from perfkit.driver.views import View
-from perfkit.kernels.gemm_i8_dequant import hopper, on_hopper
+from perfkit.kernels.gemm_i8_dequant import hopper, on_hopper, small_m, streaming_b
 from perfkit.lang import launcher
 
 
@@ -19,6 +28,20 @@ def test_grouped(name, variant_name):
 def test_other_groups(name, group):
     check_gemv(name, "tuned", 3, 3 * group, group)
     check_gemv(name, "tuned", 1, 256, group, extreme_codes)
+
+
+@pytest.mark.parametrize("variant_name", ["row", "tiled", "tuned"])
+@pytest.mark.parametrize(("name", "dtype"), [("gemv_q8", "float16"), ("gemv_q4", "bfloat16")])
+def test_16_bit_x_and_y(name, dtype, variant_name):
+    check_narrow_gemv(name, variant_name, 5, 320, dtype)
+
+
+def test_warps_loop_over_k_for_a_small_m():
+    @launcher
+    def launch(a: View, b_t: View, scale: float, out: View):
+        return streaming_b(a, b_t, scale, out, None, True, small_m.Config(16, 32, 2, 2))
+
+    check_gemm(launch, 11, 35, 592, padding=1)
 
 
 def test_a_cluster_shares_an_output_tile():

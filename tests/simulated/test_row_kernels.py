@@ -13,6 +13,14 @@ def test_ragged(name, variant):
     check(name, variant, {"n": 1031} if name in FLAT_PROBLEMS else {"rows": 1, "cols": 1036})
 
 
+@pytest.mark.parametrize(
+    ("name", "variant"), [each for each in KERNEL_VARIANTS if each[0] != "scale"]
+)
+def test_bfloat16(name, variant):
+    shape = {"n": 75} if name in FLAT_PROBLEMS else {"rows": 1, "cols": 75}
+    check(name, variant, shape | {"dtype": "bfloat16"})
+
+
 @pytest.mark.parametrize(("name", "variant"), [*TUNED, ("scale", "prebound")])
 def test_unaligned_view(name, variant):
     check(name, variant, {"n": 70} if name in FLAT_PROBLEMS else {"rows": 2, "cols": 132}, skew=1)
@@ -29,25 +37,32 @@ def test_special_values(name, variant):
     check_special(name, variant, 12, pk.builtin(name)[0].reference)
 
 
-def test_the_prefetch_of_a_later_row_stays_inside_the_matrix(monkeypatch):
-    from perfkit.kernels.parts import rowwise
+@pytest.mark.parametrize("cols", [1024, 1021])
+def test_the_prefetch_of_a_later_row_stays_inside_the_matrix(monkeypatch, cols):
+    from perfkit.kernels.parts import row_kernels, tiling
 
-    monkeypatch.setattr(rowwise, "WAVE_FLOATS", 1024)
+    for module in (row_kernels, tiling):
+        monkeypatch.setattr(module, "WAVE_BYTES", 4096)
     for name in ("softmax", "rms_norm"):
-        check(name, "tuned", {"rows": 3, "cols": 508})
+        (kernel,) = pk.builtin(name)[1]["tuned"].kernels(rows=3, cols=cols)
+        assert "many" in kernel.name and kernel.threads == kernel.recipe[1][0].threads_per_row
+        check(name, "tuned", {"rows": 3, "cols": cols})
 
 
 def test_probes_move_their_bytes():
     from perfkit.kernels.parts import traffic
 
-    x, out = np.arange(1024, dtype="f4").reshape(1, -1), np.zeros((1, 1024), "f4")
+    x, out = np.arange(1030, dtype="f4").reshape(1, -1), np.zeros((1, 1030), "f4")
     traffic.copies(x, out)
-    assert (out == x).all()
+    assert (out[0, :1028] == x[0, :1028]).all() and not out[0, 1028:].any()
     traffic.pairs(x, x, out)
-    assert (out == 2 * x).all()
-    x[0, -1] = 3e38
+    assert (out[0, :1028] == 2 * x[0, :1028]).all()
+    x[:], out[:] = 0, 0
     traffic.reads(x, out)
-    assert out[0, 0] == x[0, -1]
+    assert not out.any()
+    x.view("i4")[0, 1027] = traffic.RARE
+    traffic.reads(x, out)
+    assert out[0, 0]
 
 
 def test_masked_warp_adds_nothing_to_a_softmax():

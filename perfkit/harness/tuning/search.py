@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tqdm import tqdm
 
@@ -218,9 +219,12 @@ class Search:
         names = list(dict.fromkeys([self._baseline(), *self._variants]))
         recorder.emit(replace(sweep, variants=[self._variants[n] for n in names]).declaration())
         finals = [self._variants[n] for n in names if any(n in self._had(t) for t in self._shapes)]
-        needed = compiling.needed_kernels(
-            finals, [with_defaults(sweep.problem, shape) for shape in sweep.shapes], self._device
-        )
+        needed: dict[str, list[Any]] = {each.name: [] for each in finals}
+        for text, shape in self._shapes.items():  # The constraint may bar a finalist elsewhere.
+            own = [each for each in finals if each.name in self._had(text)]
+            keys = with_defaults(sweep.problem, shape)
+            for name, kernels in compiling.needed_kernels(own, [keys], self._device).items():
+                needed[name] += [kernel for kernel in kernels if kernel not in needed[name]]
         code: list[object] = [*next(iter(needed.values()), ())] or [sweep.variants[0].fn]
         for source in source_records(sweep.problem.name, {"": code}, recorder.notebook):
             recorder.emit(source | {"variants": [each.name for each in finals]})

@@ -5,11 +5,12 @@ The accumulators are int32, so the sums are exact. `column_scales`, if given, sc
 plain        Each thread computes one output, straight from global memory.
 shared_dp4a  Blocks stage tiles in shared memory, and multiply with dp4a.
 mma_async    Tensor cores multiply (mma.sync), fed by a cp.async pipeline.
-tuned        A persistent, warp-specialized kernel for sm_90 uses TMA and wgmma.
+tuned        A persistent, warp-specialized kernel for sm_90 uses TMA and wgmma. For a small m,
+             another kernel streams B straight into the tensor cores.
 tuned_pdl    This is `tuned` with programmatic dependent launch.
 no_results   This probe is `tuned` without its stores to global memory.
 
-`product` has the problem, `tiled` the first three kernels, and `hopper` the tuned one.
+`product` has the problem, `tiled` the first three kernels, and `hopper` and `small_m` the rest.
 """
 
 import functools
@@ -18,7 +19,7 @@ from dataclasses import replace
 from perfkit.driver.tensor_maps import TensorMap
 from perfkit.driver.views import View
 from perfkit.errors import UnsupportedError
-from perfkit.kernels.gemm_i8_dequant import hopper, tiled
+from perfkit.kernels.gemm_i8_dequant import hopper, small_m, tiled
 from perfkit.kernels.gemm_i8_dequant.product import (
     checked_sizes,
     example_arguments,
@@ -110,6 +111,30 @@ def on_hopper(
     return replace(launch, grid=(hopper.grid(tiles), 1))
 
 
+def streaming_b(
+    a: View,
+    b_t: View,
+    scale: float,
+    out: View,
+    column_scales: View | None,
+    pdl: bool,
+    config: small_m.Config | None = None,
+) -> Launch:
+    """Plans the kernel for small m."""
+    m, n, k = checked_sizes(a, out, column_scales, b_t=b_t)
+    config = config or small_m.choose(m, n, k)
+    kernel = small_m.gemm_small_m(config, by_column=column_scales is not None, pdl=pdl)
+    return over_tiles(kernel, (config.rows, config.cols), (a, b_t, k), scale, out, column_scales)
+
+
+def fitted(
+    a: View, b_t: View, scale: float, out: View, column_scales: View | None, pdl: bool
+) -> Launch:
+    sizes = checked_sizes(a, out, column_scales, b_t=b_t)
+    plan = streaming_b if small_m.pays_off(*sizes) and _aligned(a, b_t) else on_hopper
+    return plan(a, b_t, scale, out, column_scales, pdl)
+
+
 @launcher
 def tuned(
     a: Array,
@@ -122,10 +147,10 @@ def tuned(
     """TMA loads and stores the tiles, and wgmma reads its operands straight from shared memory.
 
     Two consumers take output tiles in turn, so that one's epilogue overlaps the other's main loop.
-    Smaller shapes get smaller tiles, to keep the SMs busy. Where k is no multiple of 16, TMA cannot
-    address the rows, and this falls back to mma_async.
+    Smaller shapes get smaller tiles, to keep the SMs busy. For a small m, B goes from memory
+    straight into the tensor cores. Where k is no multiple of 16, this falls back to mma_async.
     """
-    return on_hopper(a, b_t, scale, out, column_scales, pdl=False)
+    return fitted(a, b_t, scale, out, column_scales, pdl=False)
 
 
 @launcher
@@ -138,7 +163,7 @@ def tuned_pdl(
     stream: Stream = None,
 ) -> Launch:
     """This is tuned, but it sets up its barriers while the previous launch ends."""
-    return on_hopper(a, b_t, scale, out, column_scales, pdl=True)
+    return fitted(a, b_t, scale, out, column_scales, pdl=True)
 
 
 @launcher
@@ -151,10 +176,10 @@ def no_results(
     stream: Stream = None,
 ) -> Launch:
     """This is tuned, but the output's tensor map has one row, so TMA drops all the others."""
-    launch = on_hopper(a, b_t, scale, out, column_scales, pdl=False)
+    launch = fitted(a, b_t, scale, out, column_scales, pdl=False)
     a_map, b_map, out_map, *rest = launch.arguments
     if not isinstance(out_map, TensorMap) or out_map.matrix is not out:
-        raise UnsupportedError("needs arrays that TMA can address")
+        raise UnsupportedError("needs a larger m, and arrays that TMA can address")
     one_row = TensorMap(replace(out, shape=(1, out.shape[1])), out_map.rows)
     return replace(launch, arguments=(a_map, b_map, one_row, *rest))
 

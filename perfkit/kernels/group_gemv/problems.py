@@ -1,5 +1,7 @@
 """The two problems, and the checks that their kernels share."""
 
+import math
+
 import numpy as np
 
 from perfkit.driver.views import View, placeholder
@@ -25,9 +27,14 @@ def unpacked(codes: np.ndarray, bits: int) -> np.ndarray:
     return np.stack([codes << 4, codes], axis=-1).reshape(len(codes), -1) >> 4
 
 
+def large(x: np.ndarray) -> dict[str, np.ndarray]:
+    """A float16 x grows only so far that y, of about sqrt(cols) times its size, stays finite."""
+    return {"x": 4096 / math.sqrt(x.size) * x} if x.dtype == np.float16 else edge_cases.large(x)
+
+
 def problem(bits: int) -> Problem:
     def inputs(
-        rng: np.random.Generator, rows: int, cols: int, group: int = 64
+        rng: np.random.Generator, rows: int, cols: int, group: int = 64, dtype: str = "float32"
     ) -> dict[str, np.ndarray]:
         check_shape(rows, cols, group)
         group_shape = rows, cols // group
@@ -36,7 +43,7 @@ def problem(bits: int) -> Problem:
             "codes": rng.integers(-128, 128, (rows, cols * bits // 8), np.int8),
             "scales": rng.uniform(0.5 / limit, 1.5 / limit, group_shape).astype(np.float32),
             "zeros": rng.uniform(-limit / 4, limit / 4, group_shape).astype(np.float32),
-            "x": rng.standard_normal(cols, dtype=np.float32),
+            "x": operands.normal(rng, cols, dtype),
         }
 
     def group_dots(codes: np.ndarray, x: np.ndarray, groups: int) -> np.ndarray:
@@ -62,10 +69,11 @@ def problem(bits: int) -> Problem:
         inputs,
         reference,
         flops=lambda rows, cols: 2 * rows * cols,
+        outputs=lambda dtype: dtype,
         magnitude=magnitude,
         unit="fp32",
         edge_cases={
-            "large": edge_cases.large,
+            "large": large,
             "zero": edge_cases.zero,
             "constant": edge_cases.constant,
             "tiny": lambda x: {"x": 1e-34 * x},
@@ -94,14 +102,17 @@ def checked_sizes(
     check_shape(rows, cols, cols // max(groups, 1))
     operands.dense((rows, cols * bits // 8), np.int8, codes=codes)
     operands.dense((rows, groups), scales=scales, zeros=zeros)
-    operands.dense((cols // groups * groups,), x=x)
-    operands.dense((rows,), y=y)
+    dtype = operands.element_type(x=x, y=y)
+    operands.dense((cols // groups * groups,), dtype, x=x)
+    operands.dense((rows,), dtype, y=y)
     if codes.address % 4:
         raise UsageError("codes must start at a multiple of 4 bytes.")
     return rows, cols, cols // groups
 
 
-def example_arguments(bits: int, rows: int, cols: int, group: int = 64) -> dict[str, View]:
+def example_arguments(
+    bits: int, rows: int, cols: int, group: int = 64, dtype: str = "float32"
+) -> dict[str, View]:
     check_shape(rows, cols, group)
     per_group = placeholder(rows, cols // group)
     codes = placeholder(rows, cols * bits // 8, dtype=np.int8)
@@ -109,6 +120,6 @@ def example_arguments(bits: int, rows: int, cols: int, group: int = 64) -> dict[
         "codes": codes,
         "scales": per_group,
         "zeros": per_group,
-        "x": placeholder(cols),
-        "y": placeholder(rows),
+        "x": placeholder(cols, dtype=dtype),
+        "y": placeholder(rows, dtype=dtype),
     }

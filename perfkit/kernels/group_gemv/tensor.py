@@ -13,13 +13,13 @@ import numpy as np
 from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
 from perfkit.kernels.group_gemv import problems
-from perfkit.kernels.parts import operands, split_k
+from perfkit.kernels.parts import operands, split_k, typed
 from perfkit.kernels.parts.split_k import TILE_ROWS, SplitKGroup
 from perfkit.kernels.parts.variants import planned_variant
 from perfkit.lang import (
     Array,
+    Bytes,
     DeviceFunction,
-    Floats,
     Kernel,
     Launch,
     LocalArray,
@@ -198,20 +198,25 @@ def tile_product(bits: int, group: int) -> DeviceFunction:
 
 
 @specialized
-def group_gemv_tensor_cores(bits: int, group: int, split: SplitKGroup, pdl: bool) -> Kernel:
+def group_gemv_tensor_cores(
+    bits: int, group: int, dtype: str, split: SplitKGroup, pdl: bool
+) -> Kernel:
     load_tile = tile_loader(bits, group)
     multiply = tile_product(bits, group)
-    locate, init_cluster, epilogue = split_k.group_functions(split, columns=1)
+    locate, init_cluster, epilogue = split_k.group_functions(split, 1, typed.element_store(dtype))
+    width = typed.vector_width(dtype)
+    size = typed.size_of(dtype)
+    _, load_x, unpack_x, _ = typed.access(dtype, width)
     scale_down = 2.0 ** (bits - 8)  # This undoes the factor of 16 that 4-bit codes have.
     code_words = 4 * bits
     scale_zero_count = 2 * TILE_COLS // group
     shared_words = 4 * PLANE_WORDS * split.warps
     warps = split.total_warps
 
-    def kernel(packed: Words, x: Floats, y: Floats, rows: int, cols: int) -> None:
+    def kernel(packed: Words, x: Bytes, y: Bytes, rows: int, cols: int) -> None:
         codes = cuda.local.array(code_words, i32)
         scales_zeros = cuda.local.array(scale_zero_count, f32)
-        values = cuda.local.array(8, f32)
+        raw, values = cuda.local.array(8, i32), cuda.local.array(8, f32)
         accumulators = cuda.local.array(2, f32)
         planes = cuda.shared.array(shared_words, i32)  # Each warp has four planes of its own.
         output_tile, k_tile = locate()
@@ -225,14 +230,15 @@ def group_gemv_tensor_cores(bits: int, group: int, split: SplitKGroup, pdl: bool
         while k_tile < k_tiles:
             col = k_tile * TILE_COLS + 8 * lane
             # Without this prefetch, the load of x would queue behind those of all the weights.
-            ptx.prefetch_l2(x, min(col, cols - 1))
+            ptx.prefetch_l2(x, size * min(col, cols - 1))
             load_tile(codes, scales_zeros, packed, output_tile * k_tiles + k_tile, lane)
             if pdl:  # The weights are in flight. Earlier launches may still be writing x.
                 ptx.griddepcontrol_wait()
             ptx.bar_warp_sync()  # Every lane has read the last digits before any writes the next.
-            for i in range(0, 8, 4):
-                vector = ptx.ld_v4_f32(x, col + i, col < cols, 0)
-                values[i], values[i + 1], values[i + 2], values[i + 3] = vector
+            for j in range(8 // width):
+                load_x(raw, j, x, col + j * width, col < cols)
+            for j in range(8 // width):
+                unpack_x(values, raw, j)
             x_scale = store_digits(planes, 4 * PLANE_WORDS * warp, values, lane)
             ptx.bar_warp_sync()
             # Odd lanes get the products of the two high digits.
@@ -254,8 +260,9 @@ def choose(rows: int, cols: int, pdl: bool) -> SplitKGroup:
 
 def plan(bits: int, tiles: View, x: View, y: View, pdl: bool) -> Launch:
     rows, cols = y.size, x.size
-    operands.dense((cols,), x=x)
-    operands.dense((rows,), y=y)
+    dtype = operands.element_type(x=x, y=y)
+    operands.dense((cols,), dtype, x=x)
+    operands.dense((rows,), dtype, y=y)
     group_of_shape = {packed_shape(bits, rows, cols, group): group for group in problems.GROUPS}
     if tiles.shape not in group_of_shape or tiles.dtype != np.int32 or not tiles.dense:
         raise UsageError(f"tiles must be what the variant's `prepare` gives for {rows} by {cols}.")
@@ -264,7 +271,7 @@ def plan(bits: int, tiles: View, x: View, y: View, pdl: bool) -> Launch:
     group = group_of_shape[tiles.shape]
     problems.check_shape(rows, cols, group)
     split = choose(rows, cols, pdl)
-    kernel = group_gemv_tensor_cores(bits, group, split, pdl)
+    kernel = group_gemv_tensor_cores(bits, group, dtype, split, pdl)
     return kernel.over(split.grid(rows), tiles, x, y, rows, cols)
 
 
@@ -285,9 +292,15 @@ def variants(bits: int) -> list[Variant]:
         problems.check_weights(bits, codes, scales, zeros)
         return {"tiles": pack(bits, codes, scales, zeros)}
 
-    def example_arguments(rows: int, cols: int, group: int = 64) -> dict[str, View]:
+    def example_arguments(
+        rows: int, cols: int, group: int = 64, dtype: str = "float32"
+    ) -> dict[str, View]:
         tiles = placeholder(*packed_shape(bits, rows, cols, group), dtype=np.int32)
-        return {"tiles": tiles, "x": placeholder(cols), "y": placeholder(rows)}
+        return {
+            "tiles": tiles,
+            "x": placeholder(cols, dtype=dtype),
+            "y": placeholder(rows, dtype=dtype),
+        }
 
     return [
         planned_variant(tuned, example_arguments, prepare=prepare, limits=LIMITS),

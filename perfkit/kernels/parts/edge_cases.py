@@ -6,8 +6,8 @@ Replaced = dict[str, np.ndarray]
 
 
 def large(x: np.ndarray) -> Replaced:
-    """These overflow float16, and their squares still fit float32."""
-    return {"x": 1e6 * x}
+    """These overflow float16, and their squares fit float32. In float16, their squares overflow."""
+    return {"x": (300 if x.dtype == np.float16 else 1e6) * x}
 
 
 def past_exp(x: np.ndarray) -> Replaced:

@@ -7,64 +7,75 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from perfkit.driver.views import View, placeholder
-from perfkit.kernels.parts import operands
+from perfkit.kernels.parts import operands, typed
 from perfkit.lang import (
     Array,
+    Bytes,
     DeviceFunction,
-    Floats,
     Kernel,
     Launch,
     Stream,
     ceil_div,
     cuda,
     f32,
+    i32,
+    i64,
     ptx,
+    u32,
 )
-from perfkit.lang.vectors import WAVE_FLOATS, WAVE_THREADS, vector_access
+from perfkit.lang.vectors import WAVE_THREADS
 
 
 class Tile(NamedTuple):
-    """One block's work: each thread takes `vectors_per_thread` vectors of `width` floats.
+    """One block's work: each thread takes `vectors_per_thread` vectors of `width` elements.
 
     `full` says that the array is a whole number of tiles, so that no access needs a bounds check.
+    `strided` says that there are gaps between the arrays' rows, so each row has its own tiles.
     """
 
     threads: int
     vectors_per_thread: int
     width: int
     full: bool = False
+    dtype: str = "float32"
+    strided: bool = False
 
     def __str__(self) -> str:
-        text = f"{self.threads} threads of {self.vectors_per_thread} x {self.width}"
-        return f"{text}, full" if self.full else text
+        text = f"{self.dtype}, {self.threads} threads of {self.vectors_per_thread} x {self.width}"
+        return ", ".join([text, *(name for name in ("full", "strided") if getattr(self, name))])
 
     @property
-    def floats(self) -> int:
+    def elements(self) -> int:
         return self.threads * self.vectors_per_thread * self.width
 
 
-SCALAR_TILE = Tile(threads=256, vectors_per_thread=1, width=1)
-SMALL_TILE = Tile(threads=256, vectors_per_thread=1, width=operands.WIDE)
-MEDIUM_TILE = Tile(threads=512, vectors_per_thread=2, width=operands.WIDE)
-LARGE_TILE = Tile(threads=1024, vectors_per_thread=1, width=operands.WIDE)
+def scalar(dtype: str) -> Tile:
+    return Tile(threads=256, vectors_per_thread=1, width=1, dtype=dtype)
 
 
-def fitted(n: int) -> Tile:
-    """Chooses the tile for `n` floats.
+def vectorized(dtype: str) -> Tile:
+    return scalar(dtype)._replace(width=typed.vector_width(dtype))
 
-    Small blocks spread a little work over all the SMs, and large ones are cheaper to start.
+
+def fitted(n: int, dtype: str = "float32") -> Tile:
+    """Chooses the tile for `n` elements.
+
+    Small blocks spread a little work over all the SMs, and large ones are cheaper to start. With
+    very little, eight activations in each thread would take longer than their loads.
     """
-    if n < operands.WIDE * WAVE_THREADS:
-        tile = SMALL_TILE
-    elif n <= WAVE_FLOATS:
-        tile = MEDIUM_TILE
-    else:
-        tile = LARGE_TILE
-    return tile._replace(full=n % tile.floats == 0)
+    tile = vectorized(dtype)
+    vectors = n // tile.width
+    if tile.width > operands.WIDE and n <= WAVE_THREADS // 8:
+        return scalar(dtype)
+    if vectors > 4 * WAVE_THREADS:
+        tile = tile._replace(threads=1024)
+    elif vectors >= WAVE_THREADS:
+        tile = tile._replace(threads=512, vectors_per_thread=2)
+    return tile._replace(full=n % tile.elements == 0)
 
 
-def inputs(rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
-    return {name: rng.standard_normal(n, dtype="float32") for name in ("gate", "up")}
+def inputs(rng: np.random.Generator, n: int, dtype: str = "float32") -> dict[str, np.ndarray]:
+    return {name: operands.normal(rng, n, dtype) for name in ("gate", "up")}
 
 
 # The large gates make exp overflow on both sides.
@@ -74,63 +85,90 @@ EDGE_CASES = {
 }
 
 
-def example_arguments(n: int) -> dict[str, View]:
-    return {"gate": placeholder(n), "up": placeholder(n), "out": placeholder(n)}
+def example_arguments(n: int, dtype: str = "float32") -> dict[str, View]:
+    return dict.fromkeys(("gate", "up", "out"), placeholder(n, dtype=dtype))
 
 
 def gate_kernel(activation: DeviceFunction, tile: Tile, pdl: bool) -> Kernel:
     """Thread t takes its tile's vectors t, t + threads and so on, so accesses are coalesced.
 
-    `n` must be a multiple of the vectors' width.
+    `n` counts a row's elements in whole vectors. One more block takes the `tail` after those.
     """
-    threads, vectors_per_thread, width, full = tile
-    load, store = vector_access(width)
+    threads, vectors_per_thread, width, full, dtype, strided = tile
+    words, load, unpack, store = typed.access(dtype, width)
+    load_element, store_element = typed.element_load(dtype), typed.element_store(dtype)
+    size = typed.size_of(dtype)
+    has_tail = width > 1 and not full
     count = vectors_per_thread * width
+    word_count = vectors_per_thread * words
     step = threads * width
     blocks_per_wave = WAVE_THREADS // threads
 
-    def kernel(gate: Floats, up: Floats, out: Floats, n: int) -> None:
-        gates = cuda.local.array(count, f32)
-        ups = cuda.local.array(count, f32)
-        first = ptx.block() * (vectors_per_thread * step) + ptx.thread() * width
+    def kernel(
+        gate: Bytes,
+        up: Bytes,
+        out: Bytes,
+        n: int,
+        tail: int,
+        blocks_per_row: int,
+        gate_pitch: int,
+        up_pitch: int,
+        out_pitch: int,
+    ) -> None:
+        raw_gates, raw_ups = cuda.local.array(word_count, i32), cuda.local.array(word_count, i32)
+        gates, ups = cuda.local.array(count, f32), cuda.local.array(count, f32)
+        row = i64(u32(ptx.block()) // u32(blocks_per_row)) if strided else 0
+        gate_row, up_row, out_row = row * gate_pitch, row * up_pitch, row * out_pitch
+        start = (ptx.block() - row * blocks_per_row) * (vectors_per_thread * step)
+        first = start + ptx.thread() * width
         if pdl:
             ptx.griddepcontrol_launch_dependents()
             # Only the first wave of blocks has to wait, so later ones gain nothing by a prefetch.
             for j in range(vectors_per_thread):
-                if ptx.block() < blocks_per_wave and (full or first + j * step < n):
-                    ptx.prefetch_l2(gate, first + j * step)
-                    ptx.prefetch_l2(up, first + j * step)
+                at = first + j * step
+                if ptx.block() < blocks_per_wave and (full or at < n):
+                    ptx.prefetch_l2(gate, size * (gate_row + at))
+                    ptx.prefetch_l2(up, size * (up_row + at))
             ptx.griddepcontrol_wait()
         for j in range(vectors_per_thread):
             at = first + j * step
-            load(gates, j * width, gate, at, full or at < n, 0)
-            load(ups, j * width, up, at, full or at < n, 0)
+            load(raw_gates, j, gate, gate_row + at, full or at < n)
+            load(raw_ups, j, up, up_row + at, full or at < n)
+        if has_tail and start >= n and ptx.thread() < tail:
+            at = n + ptx.thread()
+            own_gate, own_up = load_element(gate, gate_row + at), load_element(up, up_row + at)
+            store_element(out, out_row + at, activation(own_gate) * own_up)
+        for j in range(vectors_per_thread):
+            unpack(gates, raw_gates, j)
+            unpack(ups, raw_ups, j)
         for i in range(count):
             gates[i] = activation(gates[i]) * ups[i]
         for j in range(vectors_per_thread):
-            if full or first + j * step < n:
-                store(out, first + j * step, gates, j * width)
+            store(out, out_row + first + j * step, gates, j, full or first + j * step < n)
 
-    return Kernel(kernel, threads, pdl=pdl)
+    return Kernel(kernel, threads, min_arch=typed.min_arch(dtype), pdl=pdl)
 
 
-def launches(
-    make: Callable[[Tile], Kernel], tile: Tile, gate: View, up: View, out: View
-) -> list[Launch]:
-    """One launch takes the whole vectors, and a scalar one takes the rest.
-
-    The rest is a tail shorter than a vector, or everything if an array is not aligned.
-    """
-    operands.dense(gate.shape, gate=gate, up=up, out=out)
-    aligned = all(view.address % (4 * tile.width) == 0 for view in (gate, up, out))
-    body = gate.size - gate.size % tile.width if aligned else 0
-    tail = gate.size - body
-    planned = []
-    for start, count, part_tile in ((0, body, tile), (body, tail, SCALAR_TILE)):
-        if count:
-            parts = (view.flat(start, count) for view in (gate, up, out))
-            planned.append(make(part_tile).over(ceil_div(count, part_tile.floats), *parts, count))
-    return planned
+def launch(
+    make: Callable[[Tile], Kernel], choose: Callable[[str], Tile], gate: View, up: View, out: View
+) -> Launch:
+    """`choose` gives the tile for an element type. Arrays that are not aligned get a scalar one."""
+    dtype = operands.element_type(gate=gate, up=up, out=out)
+    if gate.dense and up.dense and out.dense:
+        operands.dense(gate.shape, dtype, gate=gate, up=up, out=out)
+        tile = choose(dtype)
+        rows, cols, pitches = 1, gate.size, [0, 0, 0]
+    else:
+        matrices = operands.rows(gate=gate, up=up, out=out)
+        tile = vectorized(dtype)._replace(strided=True)
+        rows, cols = matrices[0].shape
+        pitches = [operands.pitch(each) for each in matrices]
+    aligned = all(view.address % typed.VECTOR_BYTES == 0 for view in (gate, up, out))
+    if not aligned or any(pitch % tile.width for pitch in pitches):
+        tile = scalar(dtype)._replace(strided=tile.strided)
+    tail = cols % tile.width
+    blocks = ceil_div(cols - tail, tile.elements) + (1 if tail else 0)
+    return make(tile).over(rows * blocks, gate, up, out, cols - tail, tail, blocks, *pitches)
 
 
 class MakeKernel(Protocol):
@@ -144,27 +182,25 @@ class MakeKernel(Protocol):
 
 def per_element(
     make: MakeKernel, gate: Array, up: Array, out: Array, stream: Stream = None
-) -> list[Launch]:
+) -> Launch:
     """One thread takes each element, and uses the math library's precise functions."""
-    return launches(partial(make, fast=False, pdl=False), SCALAR_TILE, gate, up, out)
+    return launch(partial(make, fast=False, pdl=False), scalar, gate, up, out)
 
 
 def wide_loads(
     make: MakeKernel, gate: Array, up: Array, out: Array, stream: Stream = None
-) -> list[Launch]:
-    """Moves 16 bytes at once, which puts four times as many bytes in flight."""
-    return launches(partial(make, fast=False, pdl=False), SMALL_TILE, gate, up, out)
+) -> Launch:
+    """Moves 16 bytes at once, which puts several times as many bytes in flight."""
+    return launch(partial(make, fast=False, pdl=False), vectorized, gate, up, out)
 
 
-def tuned(
-    make: MakeKernel, gate: Array, up: Array, out: Array, stream: Stream = None
-) -> list[Launch]:
+def tuned(make: MakeKernel, gate: Array, up: Array, out: Array, stream: Stream = None) -> Launch:
     """Uses the hardware's own exp2 and reciprocal, and sizes its blocks to the work."""
-    return launches(partial(make, fast=True, pdl=False), fitted(gate.size), gate, up, out)
+    return launch(partial(make, fast=True, pdl=False), partial(fitted, gate.size), gate, up, out)
 
 
 def tuned_pdl(
     make: MakeKernel, gate: Array, up: Array, out: Array, stream: Stream = None
-) -> list[Launch]:
+) -> Launch:
     """The tuned kernel, started while the launch before it ends."""
-    return launches(partial(make, fast=True, pdl=True), fitted(gate.size), gate, up, out)
+    return launch(partial(make, fast=True, pdl=True), partial(fitted, gate.size), gate, up, out)

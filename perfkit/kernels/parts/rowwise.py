@@ -1,188 +1,213 @@
-"""How threads share the rows of a matrix: the tile configuration, and the accesses that use it."""
+"""A thread's accesses to its part of a row, for any tile configuration."""
 
 import functools
 from typing import NamedTuple
 
-from perfkit import driver
-from perfkit.driver.views import View
-from perfkit.kernels.parts import operands
-from perfkit.lang import DeviceFunction, LocalArray, Pointer, ceil_div, device_function, ptx
-from perfkit.lang.reductions import WARP
-from perfkit.lang.vectors import WAVE_FLOATS, WAVE_THREADS, vector_access
+from perfkit.kernels.parts import typed
+from perfkit.kernels.parts.tiling import Tiling
+from perfkit.lang import (
+    DeviceFunction,
+    LocalArray,
+    Pointer,
+    cuda,
+    device_function,
+    f32,
+    i32,
+    i64,
+    ptx,
+)
 
-# Rows that take at most a warp each share blocks of this size, or of half of it if they are `few`.
-MULTI_ROW_THREADS = 128
-MAX_THREADS_PER_ROW = 1024
+# A row is an array of bytes, the index of the row's first element, and the elements' stride.
+Row = tuple[Pointer, int, int]
+# This is the thread's number within its row, the columns at which the row's whole vectors start
+# and end, and the row's length. A thread past the last row has the length -1. It must not exit,
+# because every lane of a warp takes part in the shuffles.
+Cursor = tuple[int, int, int, int]
 
-
-class Tiling(NamedTuple):
-    """A tile configuration. A tile is the part of a row that the row's threads take at a time.
-
-    Thread t takes the tile's vectors t, t + threads_per_row and so on, so accesses are coalesced.
-
-    width: the floats in a vector.
-    full: the rows are exactly one tile long, lie back to back and fill whole blocks, so that no
-        access needs a bounds check.
-    many: there are more rows than the card can work on in one wave.
-    few: there are fewer rows than the card has SMs.
-    streaming: loads are no-allocate ones, because the row will not be read again.
-    """
-
-    threads_per_row: int
-    vectors_per_thread: int
-    width: int
-    full: bool = False
-    many: bool = False
-    few: bool = False
-    streaming: bool = False
-
-    def __str__(self) -> str:
-        sizes = f"{self.threads_per_row} threads of {self.vectors_per_thread} x {self.width}"
-        flags = [name for name in ("full", "many", "few", "streaming") if getattr(self, name)]
-        return " ".join([sizes, *flags])
-
-    @property
-    def threads(self) -> int:
-        """The threads in a block."""
-        if self.threads_per_row > WARP:
-            return self.threads_per_row
-        return MULTI_ROW_THREADS // 2 if self.few else MULTI_ROW_THREADS
-
-    @property
-    def tile_width(self) -> int:
-        """The columns in a tile."""
-        return self.threads_per_row * self.vectors_per_thread * self.width
-
-    def grid(self, rows: int) -> int:
-        return ceil_div(rows, self.threads // self.threads_per_row)
+# Distances within a row are capped at this, so that bounds checks need only 32 bits.
+FAR = 1 << 30
 
 
-def power_of_two(least: int) -> int:
-    """The smallest power of two that is at least `least`."""
-    return 1 << max(least - 1, 0).bit_length()
+@functools.cache
+def placement(config: Tiling) -> DeviceFunction:
+    """The function returns a thread's row, its number within that row, and the row's length."""
+    threads = config.threads
+    threads_per_row = config.threads_per_row
+    rows_per_block = config.rows_per_block
+    row_shift = threads_per_row.bit_length() - 1
+    blocks = config.blocks_per_row
+    block_shift = blocks.bit_length() - 1
+    full = config.layout == "full"
+
+    @device_function
+    def in_own_blocks(rows: int, cols: int) -> tuple[int, int, int]:
+        rank = ptx.block() & (blocks - 1)
+        return ptx.block() >> block_shift, rank * threads + ptx.thread(), cols
+
+    @device_function
+    def in_shared_block(rows: int, cols: int) -> tuple[int, int, int]:
+        row = ptx.block() * rows_per_block + (ptx.thread() >> row_shift)
+        return row, ptx.thread() & (threads_per_row - 1), cols if full or row < rows else -1
+
+    return in_own_blocks if rows_per_block == 1 else in_shared_block
 
 
-def tiling(*views: View, target_vectors: int, max_vectors: int) -> Tiling:
-    """Chooses enough threads per row for each to take about `target_vectors` vectors.
+@functools.cache
+def cursor_maker(config: Tiling) -> DeviceFunction:
+    size = typed.size_of(config.dtype)
+    width = config.width
 
-    No thread takes more than `max_vectors` at a time, so a very long row needs several tiles.
-    """
-    rows, cols = views[0].shape
-    width = operands.width(*views)
-    vectors = ceil_div(cols, width)
-    threads = max(power_of_two(ceil_div(vectors, target_vectors)), min(power_of_two(vectors), WARP))
-    # Only two of the largest blocks fit on an SM, and it idles while both wait at a barrier. So
-    # blocks are half that size, if one tile then still covers the row.
-    half_is_enough = vectors <= max_vectors * MAX_THREADS_PER_ROW // 2
-    threads = min(threads, MAX_THREADS_PER_ROW // 2 if half_is_enough else MAX_THREADS_PER_ROW)
-    vectors_per_thread = min(max(ceil_div(vectors, threads), 1), max_vectors)
-    few = threads == WARP and rows < driver.processors()
-    config = Tiling(threads, vectors_per_thread, width, many=rows * cols > WAVE_FLOATS, few=few)
-    whole_blocks = rows % (config.threads // threads) == 0
-    full = cols == config.tile_width and whole_blocks and all(view.dense for view in views)
-    return config._replace(full=full)
+    @device_function
+    def whole(row: Row, thread: int, length: int) -> Cursor:
+        return thread, 0, length, length
+
+    @device_function
+    def ragged(row: Row, thread: int, length: int) -> Cursor:
+        columns = max(length, 0)
+        start = min(i64(ptx.bytes_to_alignment(row[0], size * row[1])) >> (size >> 1), columns)
+        return thread, start, start + ((columns - start) & -width), length
+
+    return ragged if config.layout == "ragged" else whole
 
 
 class Access(NamedTuple):
-    """The device functions for one tile configuration.
+    """The device functions for a thread's part of the tile that starts `done` columns into a row.
 
-    `first` is the index at which a row starts, and `col` is this thread's first column in a tile.
+    Of a thread's values, those of a ragged row's head and tail come last. They belong to the first
+    tile.
 
-    place(rows, cols): returns this thread's row, its first column, and the row's length. A thread
-        past the last row gets the length 0. It must not exit, because every lane of a warp takes
-        part in the shuffles.
-    start(row, pitch): returns the index of the row's first element.
-    load(values, x, first, col, length, fill): loads this thread's vectors of a tile.
-    store(out, first, col, length, values): stores them.
-    prefetch(x, first, col, length): prefetches them into L2.
+    words: the size of `raw`, in int32 registers.
+    fetch(raw, row, cursor, done): starts the loads.
+    unpack(values, raw): converts what was loaded to float32.
+    load(values, row, cursor, done): does both.
+    store(row, cursor, done, values): rounds and stores.
     """
 
-    place: DeviceFunction
-    start: DeviceFunction
+    words: int
+    fetch: DeviceFunction
+    unpack: DeviceFunction
     load: DeviceFunction
     store: DeviceFunction
-    prefetch: DeviceFunction
 
 
 @functools.cache
-def access(config: Tiling) -> Access:
-    threads_per_row, vectors_per_thread, width, full = config[:4]
-    shift = threads_per_row.bit_length() - 1
-    rows_per_block = config.threads // threads_per_row
-    step = threads_per_row * width
-    tile_width = config.tile_width
-    load_vector, store_vector = vector_access(width, no_allocate=config.streaming)
+def access(
+    config: Tiling, fill: float = 0, own_share: bool = False, weights: bool = False
+) -> Access:
+    """Loads give `fill` beyond the row.
 
-    @device_function
-    def place(rows: int, cols: int) -> tuple[int, int, int]:
-        if rows_per_block == 1:
-            return ptx.block(), ptx.thread() * width, cols
-        row = ptx.block() * rows_per_block + (ptx.thread() >> shift)
-        return (
-            row,
-            (ptx.thread() & (threads_per_row - 1)) * width,
-            cols if full or row < rows else 0,
-        )
-
-    @device_function
-    def start(row: int, pitch: int) -> int:
-        return row * (tile_width if full else pitch)
-
-    @device_function
-    def load(
-        values: LocalArray, x: Pointer, first: int, col: int, length: int, fill: float
-    ) -> None:
-        for j in range(vectors_per_thread):
-            at = col + j * step
-            load_vector(values, j * width, x, first + at, full or at < length, fill)
-
-    @device_function
-    def store(out: Pointer, first: int, col: int, length: int, values: LocalArray) -> None:
-        for j in range(vectors_per_thread):
-            if full or col + j * step < length:
-                store_vector(out, first + col + j * step, values, j * width)
-
-    @device_function
-    def prefetch(x: Pointer, first: int, col: int, length: int) -> None:
-        for j in range(vectors_per_thread):
-            if full or col + j * step < length:
-                ptx.prefetch_l2(x, first + col + j * step)
-
-    return Access(place, start, load, store, prefetch)
-
-
-@functools.cache
-def pdl_wait(config: Tiling, pdl: bool) -> DeviceFunction:
-    """Under PDL, lets the next launch start, and waits for the previous one.
-
-    Unless the rows are `many`, it prefetches the row's first tile into L2 before it waits.
+    own_share: where the row is `spread`, only the vectors that this block writes are accessed.
+    weights: the row is a vector that every row of the matrix reads, at its own columns.
     """
-    prefetch = access(config).prefetch
-    early = not config.many
+    space: ptx.Space = "global"
+    if not weights and config.layout == "staged":
+        space = "shared"
+    elif not weights and config.streaming:
+        space = "global.L1::no_allocate"
+    aligned = not (weights and config.layout == "ragged")
+    vector = typed.access(config.dtype, config.width, fill, space, aligned)
+    _, load_vector, unpack_vector, store_vector = vector
+    vectors = config.vectors_per_thread
+    width = config.width
+    step = config.threads_per_row * width
+    full = config.layout == "full"
+    one_tile = config.one_tile
+    spread = config.spread if own_share else 1
+    vector_words = vector.words * vectors
+    words = vector_words + config.edges_per_thread
+    fetch_edges, unpack_edges, store_edges = _edge_access(config, fill, space, vector_words, spread)
 
     @device_function
-    def wait(x: Pointer, first: int, col: int, length: int) -> None:
-        if pdl:
-            ptx.griddepcontrol_launch_dependents()
-            if early:
-                prefetch(x, first, col, length)
-            ptx.griddepcontrol_wait()
-
-    return wait
-
-
-@functools.cache
-def later_row_prefetch(config: Tiling) -> DeviceFunction:
-    """Prefetches a later block's row into L2, so that DRAM stays busy while this block computes.
-
-    That row is an eighth of a wave ahead. At a greater distance, rows are evicted before their use.
-    """
-    wanted = config.many and config.width == operands.WIDE and config.threads_per_row > WARP
-    ahead = min(WAVE_THREADS // 8 // config.threads, WAVE_FLOATS // 8 // config.tile_width)
+    def locate(cursor: Cursor, done: int) -> tuple[int, int]:
+        """Returns the thread's first column, and the distance from there to the vectors' end."""
+        col = cursor[1] + done + cursor[0] * width
+        return col, i32(cursor[2] - col if one_tile else min(cursor[2] - col, FAR))
 
     @device_function
-    def prefetch_later_row(x: Pointer, row: int, rows: int, cols: int, pitch: int) -> None:
-        if wanted and ptx.thread() == 0 and row + ahead < rows:
-            ptx.cp_async_bulk_prefetch(x, (row + ahead) * pitch, 4 * cols)
+    def is_inside(j: int, left: int) -> bool:
+        return (full or j * step < left) and (spread == 1 or j % spread == cuda.blockIdx.y)
 
-    return prefetch_later_row
+    @device_function
+    def fetch(raw: LocalArray, row: Row, cursor: Cursor, done: int) -> None:
+        col, left = locate(cursor, done)
+        for j in range(vectors):
+            load_vector(raw, j, row[0], row[1] + (col + j * step) * row[2], is_inside(j, left))
+        fetch_edges(raw, row, cursor, done)
+
+    @device_function
+    def unpack(values: LocalArray, raw: LocalArray) -> None:
+        for j in range(vectors):
+            unpack_vector(values, raw, j)
+        unpack_edges(values, raw)
+
+    @device_function
+    def load(values: LocalArray, row: Row, cursor: Cursor, done: int) -> None:
+        raw = cuda.local.array(words, i32)
+        fetch(raw, row, cursor, done)
+        unpack(values, raw)
+
+    @device_function
+    def store(row: Row, cursor: Cursor, done: int, values: LocalArray) -> None:
+        col, left = locate(cursor, done)
+        for j in range(vectors):
+            store_vector(row[0], row[1] + (col + j * step) * row[2], values, j, is_inside(j, left))
+        store_edges(row, cursor, done, values)
+
+    return Access(words, fetch, unpack, load, store)
+
+
+@device_function
+def _no_fetch(raw: LocalArray, row: Row, cursor: Cursor, done: int) -> None:
+    pass
+
+
+@device_function
+def _no_unpack(values: LocalArray, raw: LocalArray) -> None:
+    pass
+
+
+@device_function
+def _no_store(row: Row, cursor: Cursor, done: int, values: LocalArray) -> None:
+    pass
+
+
+def _edge_access(
+    config: Tiling, fill: float, space: ptx.Space, first_word: int, spread: int
+) -> tuple[DeviceFunction, DeviceFunction, DeviceFunction]:
+    """Returns `fetch`, `unpack` and `store` for the head and the tail of a ragged row."""
+    edges = config.edges_per_thread
+    if not edges:
+        return _no_fetch, _no_unpack, _no_store
+    _, load_element, unpack_element, store_element = typed.access(config.dtype, 1, fill, space)
+    threads_per_row = config.threads_per_row
+    first_value = config.vectors_per_thread * config.width
+
+    @device_function
+    def locate(cursor: Cursor, done: int, j: int) -> tuple[int, bool]:
+        thread, start, end, length = cursor
+        col = thread + j * threads_per_row
+        if col >= start:
+            col += end - start
+        return col, done == 0 and col < length and (spread == 1 or cuda.blockIdx.y == 0)
+
+    @device_function
+    def fetch(raw: LocalArray, row: Row, cursor: Cursor, done: int) -> None:
+        for j in range(edges):
+            col, inside = locate(cursor, done, j)
+            load_element(raw, first_word + j, row[0], row[1] + col, inside)
+
+    @device_function
+    def unpack(values: LocalArray, raw: LocalArray) -> None:
+        word, value = cuda.local.array(1, i32), cuda.local.array(1, f32)
+        for j in range(edges):
+            word[0] = raw[first_word + j]
+            unpack_element(value, word, 0)
+            values[first_value + j] = value[0]
+
+    @device_function
+    def store(row: Row, cursor: Cursor, done: int, values: LocalArray) -> None:
+        for j in range(edges):
+            col, inside = locate(cursor, done, j)
+            store_element(row[0], row[1] + col, values, first_value + j, inside)
+
+    return fetch, unpack, store

@@ -144,8 +144,15 @@ class GroupFunctions(NamedTuple):
     epilogue: DeviceFunction
 
 
+@device_function
+def _store_float(out: Pointer, index: int, value: float) -> None:
+    out[index] = value
+
+
 @functools.cache
-def group_functions(group: SplitKGroup, columns: int) -> GroupFunctions:
+def group_functions(
+    group: SplitKGroup, columns: int, store: DeviceFunction = _store_float
+) -> GroupFunctions:
     """In a cluster, the last block stores the output, and the others send it their partial sums.
 
     Its dynamic shared memory holds an mbarrier, and then an output tile for each other block.
@@ -212,7 +219,7 @@ def group_functions(group: SplitKGroup, columns: int) -> GroupFunctions:
                     for other in range(last_rank):
                         total += ptx.ld_shared_f32(slot + 4 * outputs * other)
                 if rank == last_rank and row < rows:
-                    out[(at >> 4) * pitch + row] = total
+                    store(out, (at >> 4) * pitch + row, total)
 
     return GroupFunctions(locate, init_cluster, epilogue)
 

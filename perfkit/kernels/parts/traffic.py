@@ -6,11 +6,12 @@ import numpy as np
 
 from perfkit.driver.views import View, placeholder
 from perfkit.errors import UnsupportedError
-from perfkit.kernels.parts import elementwise
+from perfkit.kernels.parts import elementwise, typed
 from perfkit.kernels.parts.elementwise import Tile
 from perfkit.kernels.parts.variants import ExampleArguments, planned_variant
 from perfkit.lang import (
     Array,
+    Bytes,
     Floats,
     Kernel,
     Launch,
@@ -31,8 +32,8 @@ from perfkit.spec.variant import Variant
 ABOUT = "Moves the same bytes, 16 at a time, and computes nothing."
 THREADS = 256
 VECTORS_PER_THREAD = 2
-# The compiler drops a load whose value is never used. So a probe that has no result stores a word
-# if the XOR of all that it loaded equals this, which almost never happens.
+# The compiler drops a load whose value is never used. So a probe that has no result stores
+# something if the XOR or the sum of all that it loaded equals this, which almost never happens.
 RARE = 0x5EED5EED
 
 
@@ -68,41 +69,53 @@ def flat_read(source: View, out: View) -> Launch:
 @specialized
 def move(two_inputs: bool, writes: bool, tile: Tile) -> Kernel:
     """Reads x, and y if there are `two_inputs`. If it `writes`, it stores x or x + y."""
-    threads, vectors_per_thread, width, _ = tile
-    load, store = vector_access(width, no_allocate=not writes)
+    threads, vectors_per_thread, width, full = tile[:4]
+    load, _ = vector_access(width, no_allocate=not writes)
+    store = typed.access("float32", width).store
     count = vectors_per_thread * width
     step = threads * width
 
-    def kernel(x: Floats, y: Floats, out: Floats) -> None:
+    def kernel(x: Floats, y: Floats, out: Bytes, n: int) -> None:
         values = cuda.local.array(count, f32)
         others = cuda.local.array(count, f32)
         first = ptx.block() * (vectors_per_thread * step) + ptx.thread() * width
         for j in range(vectors_per_thread):
-            load(values, j * width, x, first + j * step, True, 0)
+            at = first + j * step
+            load(values, j * width, x, at, full or at < n, 0)
             if two_inputs:
-                load(others, j * width, y, first + j * step, True, 0)
+                load(others, j * width, y, at, full or at < n, 0)
         total = f32(0)
         for i in range(count):
             values[i] = values[i] + others[i] if two_inputs else values[i]
             total += values[i]
         if writes:
             for j in range(vectors_per_thread):
-                store(out, first + j * step, values, j * width)
-        elif total == f32(3e38):  # This is never true, but it keeps the loads from being dropped.
-            out[0] = total
+                store(out, first + j * step, values, j, full or first + j * step < n)
+        elif ptx.as_word(total) == RARE:
+            out[0] = 1
 
     return Kernel(kernel, threads)
 
 
 def plan(x: View, y: View | None, out: View, writes: bool) -> Launch:
-    tile = elementwise.fitted(x.size)
+    """Moves any type's bytes as float32. It skips a tail of under 16 bytes."""
+    if not all(view.dense and view.address % 16 == 0 for view in (x, y or x, out)):
+        raise UnsupportedError("moves only contiguous, aligned arrays")
+    floats = x.size * x.dtype.itemsize // 16 * 4
+    if not floats:
+        raise UnsupportedError("moves at least 16 bytes")
+    tile = elementwise.fitted(floats)
     if not writes and tile.threads > THREADS:
         # With no stores, it takes more loads in flight to keep the memory busy.
         tile = tile._replace(threads=THREADS, vectors_per_thread=4)
-    if x.size % tile.floats or not all(v.dense and v.address % 16 == 0 for v in (x, y or x, out)):
-        raise UnsupportedError(f"moves only whole, aligned tiles of {tile.floats} floats")
+    tile = tile._replace(full=floats % tile.elements == 0)
     kernel = move(two_inputs=y is not None, writes=writes, tile=tile)
-    return kernel.over(x.size // tile.floats, x, y or x, out)
+    sources = [_as_floats(view, floats) for view in (x, y or x)]
+    return kernel.over(ceil_div(floats, tile.elements), *sources, out, floats)
+
+
+def _as_floats(view: View, count: int) -> View:
+    return View(view.address, (count,), (4,), np.dtype(np.float32), view.on_host, view.owner)
 
 
 @launcher
@@ -120,8 +133,8 @@ def _reads(x: Array, out: Array, stream: Stream = None) -> Launch:
     return plan(x, None, out, writes=False)
 
 
-def _matrices(rows: int, cols: int) -> dict[str, View]:
-    return {"x": placeholder(rows, cols), "out": placeholder(rows, cols)}
+def _matrices(rows: int, cols: int, dtype: str = "float32") -> dict[str, View]:
+    return dict.fromkeys(("x", "out"), placeholder(rows, cols, dtype=dtype))
 
 
 def _probe(
@@ -132,6 +145,6 @@ def _probe(
     )
 
 
-pairs = _probe(_pairs, elementwise.example_arguments, lambda n: 12 * n)
-copies = _probe(_copies, _matrices, lambda rows, cols: 8 * rows * cols)
-reads = _probe(_reads, _matrices, lambda rows, cols: 4 * rows * cols)
+pairs = _probe(_pairs, elementwise.example_arguments, lambda gate: 3 * (gate.nbytes & -16))
+copies = _probe(_copies, _matrices, lambda x: 2 * (x.nbytes & -16))
+reads = _probe(_reads, _matrices, lambda x: x.nbytes & -16)

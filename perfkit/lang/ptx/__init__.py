@@ -7,6 +7,7 @@ which only the simulator runs.
 from perfkit.lang.ptx.arithmetic import *
 from perfkit.lang.ptx.barriers import *
 from perfkit.lang.ptx.control import *
+from perfkit.lang.ptx.elements import *
 from perfkit.lang.ptx.global_memory import *
 from perfkit.lang.ptx.mma import *
 from perfkit.lang.ptx.packed import *

@@ -28,7 +28,14 @@ class _Barrier:
     phase: int = 0
 
 
+# The simulator keeps a cluster's barrier as an mbarrier of its first block, at this address.
+_CLUSTER_BARRIER = -1
+
+
 def _barrier(address: int) -> _Barrier:
+    if address == _CLUSTER_BARRIER:
+        memory = simulator.shared()
+        return memory.of_block(address, lambda: _Barrier(memory.cluster * memory.threads))
     return simulator.shared().of_block(int(address), _Barrier)
 
 
@@ -90,11 +97,15 @@ mbarrier_wait_cluster = _waiting(".acquire.cluster")
 @instruction("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;")
 def barrier_cluster_arrive() -> None:
     """Tells the cluster that this warp is running, and has initialised its mbarriers."""
+    with simulator.shared().of_cluster(0):
+        emulate_arrival(_CLUSTER_BARRIER, 1, 0)
 
 
 @instruction("barrier.cluster.wait.aligned;")
 def barrier_cluster_wait() -> None:
     """Waits until every warp of the cluster has arrived."""
+    with simulator.shared().of_cluster(0):
+        mbarrier_wait(_CLUSTER_BARRIER, 0)
 
 
 @instruction(
@@ -104,10 +115,7 @@ def barrier_cluster_wait() -> None:
     "rrfr",
 )
 def st_async_f32(rank: int, address: int, value: float, barrier: int) -> None:
-    """Stores into the cluster's block `rank`. Four bytes arrive at that block's `barrier`.
-
-    The simulator runs blocks in turn, so there only a later block can receive.
-    """
+    """Stores into the cluster's block `rank`. Four bytes arrive at that block's `barrier`."""
     with simulator.shared().of_cluster(rank):
         st_shared_f32(address, value)
         emulate_arrival(barrier, 0, -4)

@@ -18,6 +18,12 @@ def block() -> int:
     return i64(u32(cuda.blockIdx.x))
 
 
+@instruction("exit;")
+def exit_thread() -> None:
+    """Ends this thread, even from inside a device function."""
+    raise SystemExit
+
+
 @instruction("griddepcontrol.launch_dependents;")
 def griddepcontrol_launch_dependents() -> None:
     """Lets the next launch on the stream begin while this one runs. It needs sm_90.

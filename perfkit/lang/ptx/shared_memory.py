@@ -35,6 +35,13 @@ def st_shared_f32_if(array: SharedArray, index: int, value: float, chosen: bool)
         array[index] = value
 
 
+@instruction("red.shared.add.s32 [$0], $1;", "", "sr")
+def red_shared_add_s32(array: SharedArray, index: int, value: int) -> None:
+    """array[index] += value, atomically, in any shared array."""
+    with simulator.ATOMIC:
+        array[index] += i32(value)
+
+
 @instruction("st.shared.v2.f32 [$0], {$1, $2};", "", "rff")
 def st_shared_v2_f32(address: int, a: float, b: float) -> None:
     simulator.shared().at(address, 2, f32)[:] = a, b
