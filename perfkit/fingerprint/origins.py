@@ -13,7 +13,7 @@ from perfkit.files import PACKAGE
 # These parts of perfkit make up variants, so they are followed like the user's code. The rest of
 # perfkit does the measuring, which the method version covers.
 FOLLOWED = (
-    *("kernels", "peers", "selftest", "frontends"),
+    *("kernels", "ops", "peers", "selftest", "frontends"),
     *("lang/ptx", "lang/reductions.py", "lang/vectors.py"),
 )
 STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()

@@ -49,7 +49,8 @@ def test_edge_shapes(name, variant_name):
     runnable(name, variant_name)
     for shape in shapes_of(name):
         check_gemv(name, variant_name, *shape)
-    check_gemv(name, variant_name, 2, 256, 1, extremes)
+    for m in (1, 2):
+        check_gemv(name, variant_name, 2, 256, m, extremes)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
@@ -61,7 +62,7 @@ def test_edge_shapes_of_clusters(name):
     for variant_name, k, m in [("tuned_pdl", short, 1), ("tuned", 4096, 1), ("tuned", 4864, 4)]:
         seen |= {each.cluster for each in pk.builtin(name)[1][variant_name].kernels(n=n, k=k, m=m)}
         check_gemv(name, variant_name, n, k, m)
-    assert seen == {2, 3}
+    assert seen == ({2, 3} if name in ("gemv_q6_k", "gemv_q8_0") else {2})
 
 
 @pytest.mark.parametrize("variant_name", ["warp_per_block", "wide_loads"])

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from kernel_checks import FLAT_PROBLEMS, KERNEL_VARIANTS, ROW_PROBLEMS, answer, check, check_special
+from kernel_checks import FLAT_PROBLEMS, KERNEL_VARIANTS, ROW_PROBLEMS, check, check_special
 from late_write import after_late_write, impatient
 from numba import cuda
 
@@ -83,7 +83,9 @@ def test_special_values_as_pytorch_gives_them(name, variant):
 @pytest.mark.parametrize("skew", [0, 1])
 def test_scale_is_exact(launch, skew):
     x, factor = np.random.default_rng(0).standard_normal(100003, dtype="f4"), np.float32(1.7)
-    assert (answer(launch, {"x": x, "factor": factor}, x.shape, skew) == x * factor).all()
+    out = cuda.to_device(np.zeros_like(x))
+    launch(x=cuda.to_device(x)[skew:], factor=factor, out=out[skew:])
+    assert (out.copy_to_host() == np.r_[np.zeros(skew), x[skew:] * factor]).all()
 
 
 def test_kernels_take_any_library_s_arrays_and_work_in_place():

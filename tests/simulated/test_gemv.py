@@ -11,14 +11,15 @@ def test_tuned(name):
     check_gemv(name, "tuned", 17, 512, 1)
     check_gemv(name, "tuned_pdl", 3, 288 if name == "gemv_q8_0" else 768, 3)
     check_gemv(name, "tuned", 2, 256, 1, extremes)
+    check_gemv(name, "tuned", 2, 256, 4, extremes)
 
 
 @pytest.mark.parametrize(("tiles", "m", "pdl", "cluster"), [(5, 1, True, 2), (13, 2, False, 3)])
 def test_a_cluster_shares_an_output_tile(tiles, m, pdl, cluster):
     """Its warps outnumber the tiles, so some have none."""
-    group = tensor.choose(FORMATS["q4_k"], 17, 256 * tiles, m, pdl).group
+    group = tensor.choose(FORMATS["q6_k"], 17, 256 * tiles, m, pdl).group
     assert group.cluster == cluster and group.total_warps > tiles
-    check_gemv("gemv_q4_k", "tuned_pdl" if pdl else "tuned", 17, 256 * tiles, m)
+    check_gemv("gemv_q6_k", "tuned_pdl" if pdl else "tuned", 17, 256 * tiles, m)
 
 
 def test_tuned_walks_along_a_long_row_on_a_card_without_clusters(monkeypatch):

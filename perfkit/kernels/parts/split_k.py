@@ -14,11 +14,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from perfkit import driver
+from perfkit.errors import require
 from perfkit.lang import (
     DeviceFunction,
     Kernel,
     LocalArray,
     Pointer,
+    SharedArray,
     ceil_div,
     cuda,
     device_function,
@@ -32,6 +34,8 @@ from perfkit.lang import (
 )
 
 TILE_ROWS = 16
+# A warp has this many accumulators: two in each lane.
+WARP_SUMS = 64
 MBARRIER_BYTES = 8
 # Clusters of three or more blocks pack less tightly, so they can count on this share of the SMs.
 CLUSTER_PACKING = 0.92
@@ -71,9 +75,9 @@ class ClusterRule(NamedTuple):
     sizes: tuple[int, ...]
 
 
-# The key is (pdl, several activation columns). Several columns make instructions the limit, and a
-# finer balance is then worth a third block. Under PDL even a short k is worth two blocks, because
-# whole output tiles would pile up on the SMs that fall free first.
+# The key is (pdl, several activation columns). Where those make instructions the limit, a finer
+# balance is worth a third block. Under PDL even a short k is worth two blocks, because whole
+# output tiles would pile up on the SMs that fall free first.
 CLUSTER_RULES = {
     (False, False): ClusterRule(max_output_tiles_per_sm=2.5, min_k_tiles=12, sizes=(1, 2)),
     (False, True): ClusterRule(max_output_tiles_per_sm=2.5, min_k_tiles=12, sizes=(1, 2, 3)),
@@ -136,7 +140,8 @@ class GroupFunctions(NamedTuple):
     locate(): returns the output tile, and this warp's first weight tile, which may not exist.
     init_cluster(): sets up the mbarrier through which a cluster's blocks send their results.
     epilogue(accumulators, out, rows, pitch): reduces over the group, and stores the output tile.
-        Lane 4g + t has its parts of rows g and g + 8 of column c in accumulators 2c and 2c + 1.
+        Lane 4g + t has its parts of rows g and g + 8 in two accumulators. With several columns,
+        those belong to column t.
     """
 
     locate: DeviceFunction
@@ -155,15 +160,14 @@ def group_functions(
 ) -> GroupFunctions:
     """In a cluster, the last block stores the output, and the others send it their partial sums.
 
-    Its dynamic shared memory holds an mbarrier, and then an output tile for each other block.
+    Its dynamic shared memory holds an mbarrier, and then the sums of each other block.
     """
     warps = group.warps
     cluster = group.cluster
     is_clustered = cluster > 1
     last_rank = cluster - 1
-    outputs = TILE_ROWS * columns
-    outputs_per_thread = ceil_div(outputs, 32 * warps)
-    partial_count = outputs * warps
+    sums_per_thread = ceil_div(WARP_SUMS, 32 * warps)
+    partial_count = WARP_SUMS * warps
     quad_sum = reductions.warp_reduce("sum", 4)
 
     @device_function
@@ -187,48 +191,61 @@ def group_functions(
         if is_clustered:
             if ptx.thread() == 0 and tile_and_rank()[1] == last_rank:
                 ptx.mbarrier_init(mbarrier_address(), 1)
-                ptx.mbarrier_arrive_expect_tx(mbarrier_address(), 4 * outputs * last_rank)
+                ptx.mbarrier_arrive_expect_tx(mbarrier_address(), 4 * WARP_SUMS * last_rank)
             ptx.barrier_cluster_arrive()
 
     @device_function
+    def sum_over_warps(partials: SharedArray, at: int) -> float:
+        """Two chains of additions take half as long as one."""
+        even, odd = partials[at], f32(0)
+        for warp in range(1, warps):
+            if warp & 1:
+                odd += partials[warp * WARP_SUMS + at]
+            else:
+                even += partials[warp * WARP_SUMS + at]
+        return even + odd
+
+    @device_function
     def epilogue(accumulators: LocalArray, out: Pointer, rows: int, pitch: int) -> None:
-        partials = cuda.shared.array(partial_count, f32)  # Its axes are warp, column and row.
+        partials = cuda.shared.array(partial_count, f32)  # Its axes are warp, accumulator and lane.
         output_tile, rank = tile_and_rank()
         mbarrier = mbarrier_address()
         lane = ptx.thread() & 31
         warp = ptx.thread() >> 5
-        for i in range(2 * columns):
-            # Accumulator i belongs to column i // 2, and to row g + 8 * (i % 2), for g = lane // 4.
-            at = warp * outputs + 8 * i + (lane >> 2)
-            ptx.st_shared_f32_if(partials, at, quad_sum(accumulators[i]), lane & 3 == 0)
+        for i in range(2):
+            partials[warp * WARP_SUMS + 32 * i + lane] = accumulators[i]
         if is_clustered:
             ptx.barrier_cluster_wait()  # The mbarrier is initialised before any block sends to it.
         cuda.syncthreads()  # Every warp's partial sums are stored before any is read.
-        for step in range(outputs_per_thread):
+        for step in range(sums_per_thread):
             at = ptx.thread() + 32 * warps * step
-            if at < outputs:
-                total = partials[at]
-                row = TILE_ROWS * output_tile + (at & 15)
+            if at < WARP_SUMS:
+                total = sum_over_warps(partials, at)
                 slot = mbarrier + MBARRIER_BYTES + 4 * at
-                for other in range(1, warps):
-                    total += partials[other * outputs + at]
                 if rank < last_rank:
-                    ptx.st_async_f32(last_rank, slot + 4 * outputs * rank, total, mbarrier)
-                elif is_clustered:
-                    ptx.mbarrier_wait_cluster(mbarrier, 0)
-                    for other in range(last_rank):
-                        total += ptx.ld_shared_f32(slot + 4 * outputs * other)
-                if rank == last_rank and row < rows:
-                    store(out, (at >> 4) * pitch + row, total)
+                    ptx.st_async_f32(last_rank, slot + 4 * WARP_SUMS * rank, total, mbarrier)
+                else:
+                    if is_clustered:
+                        ptx.mbarrier_wait_cluster(mbarrier, 0)
+                        for other in range(last_rank):
+                            total += ptx.ld_shared_f32(slot + 4 * WARP_SUMS * other)
+                    if columns == 1:
+                        total = quad_sum(total)
+                    row, column = TILE_ROWS * output_tile + (at >> 2), at & 3
+                    if column < columns and row < rows:
+                        store(out, column * pitch + row, total)
 
     return GroupFunctions(locate, init_cluster, epilogue)
 
 
 def kernel(fn: Callable[..., None], group: SplitKGroup, columns: int, pdl: bool) -> Kernel:
     """Makes a kernel of `fn`, with the launch settings that `group_functions` needs."""
+    require(
+        TILE_ROWS * columns <= WARP_SUMS, f"A warp's accumulators cannot hold {columns} columns."
+    )
     shared_bytes = 0
     if group.cluster > 1:
-        shared_bytes = MBARRIER_BYTES + 4 * TILE_ROWS * columns * (group.cluster - 1)
+        shared_bytes = MBARRIER_BYTES + 4 * WARP_SUMS * (group.cluster - 1)
     return Kernel(
         fn,
         32 * group.warps,

@@ -26,6 +26,13 @@ def shfl_lane_0(word: int) -> int:
     return simulator.exchange(word)[1][0]
 
 
+@instruction("shfl.sync.idx.b32 $0, $1, $2, 0x1c1f, -1;", "r", "rr")
+def shfl_in_quad(word: int, source: int) -> int:
+    """The word of lane `source` among the four neighbouring lanes that ours belongs to."""
+    lane, words = simulator.exchange(word)
+    return words[lane & ~3 | source]
+
+
 @instruction("shfl.sync.up.b32 $0, $1, $2, 0, -1;", "r", "rr")
 def shfl_up(word: int, by: int) -> int:
     """The word of the lane `by` below ours, or our own where there is none."""
