@@ -8,8 +8,8 @@ The thresholds were tuned on an H200. `tools/tune_rows.py` shows what the rule g
 | ragged, short and very many | the same, in shared memory | Global accesses stay 16 bytes wide. |
 | up to 2,048 vectors | a part of a warp, a warp or a block | The row stays in registers. |
 | longer, or long and few | a cluster | It stays in registers, and more SMs move it. |
-| beyond a cluster's registers, and few | many blocks, twice | All SMs move it, and L2 keeps it. |
-| the same, and many | a cluster, twice | Blocks that wait through global memory are slower. |
+| beyond a cluster's registers, and up to 3 | many blocks, twice | All SMs move it, and L2 keeps it. |
+| the same, and more | a cluster, twice | It needs only one launch. |
 
 A reduction keeps nothing, so it loops over a long row, and takes a cluster only if rows are few.
 """
@@ -35,21 +35,23 @@ LARGE_BYTES = 2 << 20
 # From this many elements on, ragged rows are staged up to these widths, by the elements' size.
 STAGED_ELEMENTS = 4_000_000
 STAGED_COLS = {4: 19, 2: 95}
+# Rows of one or two elements are staged sooner: from this many rows on.
+STAGED_TINY_ROWS = 750_000
 # The card starts only about two blocks a nanosecond, so beyond this many they are made larger.
 MANY_BLOCKS = 512
 # Up to this many rows are few: each is better off with a cluster than with a block.
 FEW_ROWS = 64
 # A row of more vectors than this is too long for one block.
 BLOCK_VECTORS = 2048
-# L2 keeps an input of this many bytes from one launch to the next.
-CACHED_BYTES = 20 << 20
+# Up to this many rows, clusters would leave so much of the card idle that two launches are faster.
+TWO_LAUNCH_ROWS = 3
 
 
 def for_reduction(x: View) -> Tiling:
     """For an operation that gives one value for each row."""
     layout = tiling.widest_layout(x)
     # Nothing is written by elements, so staging pays only later, and only for short rows.
-    if _stages(layout, x) and x.size >= 2 * STAGED_ELEMENTS and _is_short(x):
+    if _is_short(x) and _stages(layout, 2 * STAGED_ELEMENTS, x):
         return _staged(x)
     if _by_elements(x, layout):
         return _elementwise(x, per_thread=8)
@@ -79,7 +81,7 @@ def _reducing_blocks(rows: int, vectors: int) -> tuple[int, int]:
 def for_rewriting(x: View, out: View, *weights: View, pdl: bool) -> Tiling:
     """For an operation that reduces each row, and then writes a row of the same length."""
     layout = tiling.widest_layout(x, out, *weights)
-    if _stages(layout, x, out):
+    if _stages(layout, STAGED_ELEMENTS, x, out):
         return _staged(x)
     if _by_elements(x, layout):
         return _elementwise(x, per_thread=4)
@@ -110,8 +112,7 @@ def _vectorized(x: View, layout: Layout, max_vectors: int, separate: bool) -> Ti
         return config._replace(spread=config.vectors_per_thread) if spreads else config
 
     beyond_cluster = vectors > largest * 512 * max_vectors
-    is_cached = x.size * x.dtype.itemsize <= CACHED_BYTES
-    if separate and layout != "scalar" and beyond_cluster and (is_cached or rows <= 4):
+    if separate and layout != "scalar" and beyond_cluster and rows <= TWO_LAUNCH_ROWS:
         threads_per_row = min(power_of_two(ceil_div(vectors, max_vectors)), 256 * 512)
         return _covering(x, layout, threads_per_row, 512, max_vectors)._replace(launch="second")
     if rows <= FEW_ROWS // 4 and vectors > 256 and cols <= 4096 and separate:
@@ -145,8 +146,10 @@ def _is_short(x: View) -> bool:
     return x.shape[1] < SHORT_VECTORS * typed.vector_width(x.dtype.name)
 
 
-def _stages(layout: Layout, x: View, *others: View) -> bool:
-    pays_off = x.size >= STAGED_ELEMENTS and x.shape[1] <= STAGED_COLS[x.dtype.itemsize]
+def _stages(layout: Layout, least_elements: int, x: View, *others: View) -> bool:
+    rows, cols = x.shape
+    has_enough = x.size >= least_elements or (cols in (1, 2) and rows >= STAGED_TINY_ROWS)
+    pays_off = has_enough and cols <= STAGED_COLS[x.dtype.itemsize]
     return layout != "aligned" and pays_off and tiling.can_stage(x, *others)
 
 

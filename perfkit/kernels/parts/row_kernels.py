@@ -89,17 +89,16 @@ def pdl_wait(config: Tiling, pdl: bool) -> DeviceFunction:
 
 
 def _bulk_prefetch(config: Tiling, wanted: bool) -> DeviceFunction:
-    """Prefetches into L2 what will soon be needed, so that DRAM stays busy while blocks compute.
+    """Prefetches a later row into L2, so that DRAM stays busy while blocks compute.
 
-    For a row of one tile, that is a later row, an eighth of a wave ahead. At a greater distance,
-    rows are evicted before their use. For a longer row, it is the row's second tile.
+    It is an eighth of a wave ahead. At a greater distance, rows are evicted before their use. Rows
+    of several tiles gain nothing by it.
     """
-    wanted &= config.many and config.threads_per_row > WARP
+    wanted &= config.many and config.one_tile and config.threads_per_row > WARP
     size = typed.size_of(config.dtype)
     tile_bytes = size * config.tile_width
     rows_in_wave = min(WAVE_THREADS // config.threads_per_row, WAVE_BYTES // tile_bytes)
-    ahead = max(rows_in_wave // 8, 1) if config.one_tile else 0
-    skipped_tiles = 0 if config.one_tile else tile_bytes
+    ahead = max(rows_in_wave // 8, 1)
     blocks = config.blocks_per_row
     share = tile_bytes // blocks
     aligned = config.layout in ("full", "aligned")
@@ -109,7 +108,7 @@ def _bulk_prefetch(config: Tiling, wanted: bool) -> DeviceFunction:
         rows, cols, pitch, _, _ = sizes
         if wanted and ptx.thread() == 0 and row + ahead < rows:
             first = size * (row + ahead) * pitch
-            skipped = skipped_tiles + share * (ptx.block() & (blocks - 1))
+            skipped = share * (ptx.block() & (blocks - 1))
             if not aligned:
                 skipped += ptx.bytes_to_alignment(x, first)
             count = min(size * cols - skipped, share) & -16
