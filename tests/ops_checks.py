@@ -50,7 +50,7 @@ def linear_layer(quantization, n, k, device):
     rows = random_weights(FORMATS[quantization], np.random.default_rng(0), n, k)
     kind = gguf.GGMLQuantizationType[quantization.upper()]
     weights = torch.tensor(gguf.dequantize(rows, kind), device=device)
-    return ops.GGUFLinear(rows, kind, torch.linspace(-1, 1, n)).to(device), weights
+    return ops.GGUFLinear(rows, kind, np.linspace(-1, 1, n, dtype="f4")).to(device), weights
 
 
 def check_linear(quantization, leading, n, k, dtype, device):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import perfkit as pk
 from perfkit import driver
 from perfkit.driver.views import View, placeholder
-from perfkit.kernels import rms_norm, row_sum, softmax
+from perfkit.kernels import rms_norm, row_sum, silu_gate, softmax
 from perfkit.kernels.parts import launch_rule, tiling, typed
 
 SIDES = st.floats(0, 23).map(lambda power: round(2**power))
@@ -65,6 +65,12 @@ def test_leading_dimensions_are_merged_into_rows():
     assert launch.arguments[2:6] == (6, 64, 128, 64)
     (launch,) = row_sum.tuned.launches(x=placeholder(100), out=placeholder())
     assert launch.arguments[2:4] == (1, 100)
+
+
+def test_narrow_halves_of_rows_share_a_gate_s_blocks():
+    half = replace(placeholder(4096, 128, dtype="bfloat16"), shape=(4096, 64))
+    (launch,) = silu_gate.tuned.launches(gate=half, up=half, out=half)
+    assert launch.grid == (4096 * 64 // (256 * 8), 1)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ ROWS = np.zeros((16, 144), np.uint8)
     ("call", "message"),
     [
         (lambda: ops.softmax(torch.ones(2, 3)), "on one GPU, and got x on cpu"),
+        (lambda: ops.rms_norm(torch.ones(2, 3), None), "needs a weight"),
         (lambda: ops.GGUFLinear(ROWS, "q4_0"), "Unknown quantization 'q4_0'"),
         (lambda: ops.GGUFLinear(ROWS, "Q5_K"), "whole 176-byte blocks"),
         (lambda: ops.GGUFLinear(ROWS, "q4_k", torch.ones(3)), r"bias must have the shape \(16,\)"),
@@ -50,6 +51,6 @@ def test_a_plan_knows_which_arguments_are_addresses(monkeypatch):
         ((4, 64), (64, 1), torch.float16, card, 0),
         ((64,), (1,), torch.float16, card, 2),
     )
-    (step,) = plans._plan.__wrapped__(rms_norm.tuned, (matrix, weight, matrix), (1e-6,), 0, 0)
+    (step,) = plans._plan(rms_norm.tuned, (matrix, weight, matrix), (1e-6,), 0)
     assert step.pointers == [(0, 0, 0), (1, 2, 0), (2, 1, 0)]
     assert list(step.arguments[5:7]) == [4, 64]

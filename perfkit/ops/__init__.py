@@ -19,6 +19,7 @@ __all__ = ["GGUFLinear", "gelu_gate", "rms_norm", "silu_gate", "softmax"]
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float = EPS) -> torch.Tensor:
     """x / sqrt(mean(x²) + eps) * weight, with the mean along the last dimension."""
+    require(weight is not None, "rms_norm needs a weight. For none, pass a tensor of ones.")
     return operators.call(operators.RMS_NORM, x, weight, eps)
 
 
@@ -42,9 +43,10 @@ class GGUFLinear(torch.nn.Module):
 
     weights: the uint8 rows of a GGUF tensor, one for each output, as an array or a tensor.
     quantization: "q4_k", "q5_k", "q6_k" or "q8_0", in either case, or gguf's own constant.
+    bias: a value for each output, as an array or a tensor.
     """
 
-    def __init__(self, weights: Any, quantization: Any, bias: torch.Tensor | None = None) -> None:
+    def __init__(self, weights: Any, quantization: Any, bias: Any = None) -> None:
         super().__init__()
         form = operators.format_of(str(getattr(quantization, "name", quantization)).lower())
         device = weights.device if isinstance(weights, torch.Tensor) else None
@@ -53,10 +55,11 @@ class GGUFLinear(torch.nn.Module):
         self.quantization = form.name
         self.out_features = len(rows)
         self.in_features = rows.shape[1] // form.block_bytes * form.block
+        bias = None if bias is None else torch.as_tensor(bias).detach()
         fits = bias is None or bias.shape == (self.out_features,)
         require(fits, f"bias must have the shape ({self.out_features},).")
         self.register_buffer("tiles", torch.as_tensor(packed, device=device))
-        self.register_buffer("bias", None if bias is None else bias.detach())
+        self.register_buffer("bias", bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         sizes = self.in_features, self.out_features

@@ -46,23 +46,18 @@ def launch(launcher: Launcher[...], tensors: Sequence[torch.Tensor], *scalars: f
     )
     # `torch.cuda.current_stream` would take longer than all the rest.
     stream = torch._C._cuda_getCurrentRawStream(card) if card >= 0 else 0  # noqa: SLF001
-    for work, arguments, pointers in _plan(
-        launcher, layouts, scalars, stream, threading.get_ident()
-    ):
+    for work, arguments, pointers in _plans.get(launcher, layouts, scalars, stream):
         for position, tensor, offset in pointers:
             arguments[position] = addresses[tensor] + offset
         work()
 
 
-@functools.lru_cache(MAX_PLANS)
 def _plan(
     launcher: Launcher[...],
     layouts: tuple[tuple[Any, ...], ...],
     scalars: tuple[float, ...],
     stream: int,
-    thread: int,
 ) -> list[Step]:
-    """Each thread has its own plans, because a call writes into them."""
     names = list(launcher.__signature__.parameters)
     devices = {name: layout[3] for name, layout in zip(names, layouts, strict=False)}
     if len(set(devices.values())) > 1 or layouts[0][3].type != "cuda":
@@ -88,3 +83,13 @@ def _view(
     dtype = numpy_dtype(kind)
     strides = tuple(step * dtype.itemsize for step in steps)
     return View(((at + 1) << TENSOR_SHIFT) + alignment, tuple(shape), strides, dtype)
+
+
+class _Plans(threading.local):
+    """Each thread has its own plans, because a call writes into them."""
+
+    def __init__(self) -> None:
+        self.get = functools.lru_cache(MAX_PLANS)(_plan)
+
+
+_plans = _Plans()

@@ -25,6 +25,7 @@ SHAPE = 2, 3, 1024
 def test_operators_take_any_layout(name):
     for layout in LAYOUTS:
         check(name, SHAPE, torch.bfloat16, "cuda", layout)
+    check(name, (50, 7, 24), torch.bfloat16, "cuda", "half of each row")
     check(name, (0, 8), torch.bfloat16, "cuda")
     check(name, (2, 3, 1001), torch.float16, "cuda", "half of each row")
 
@@ -86,6 +87,13 @@ def test_threads_share_a_shape_and_not_their_addresses():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+def test_a_call_may_be_the_first_thing_that_each_of_several_short_threads_does():
+    given = arguments("softmax", SHAPE, torch.bfloat16, "cuda")
+    for _ in range(4):
+        with ThreadPoolExecutor(1) as fresh:
+            assert_right("softmax", fresh.submit(ops.softmax, *given).result(), given)
 
 
 def test_mistakes_are_named():

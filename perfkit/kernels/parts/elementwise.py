@@ -21,7 +21,6 @@ from perfkit.lang import (
     i32,
     i64,
     ptx,
-    u32,
 )
 from perfkit.lang.vectors import WAVE_THREADS
 
@@ -30,7 +29,7 @@ class Tile(NamedTuple):
     """One block's work: each thread takes `vectors_per_thread` vectors of `width` elements.
 
     `full` says that the array is a whole number of tiles, so that no access needs a bounds check.
-    `strided` says that there are gaps between the arrays' rows, so each row has its own tiles.
+    `strided` says that there are gaps between the arrays' rows. A thread then takes one vector.
     """
 
     threads: int
@@ -92,13 +91,14 @@ def example_arguments(n: int, dtype: str = "float32") -> dict[str, View]:
 def gate_kernel(activation: DeviceFunction, tile: Tile, pdl: bool) -> Kernel:
     """Thread t takes its tile's vectors t, t + threads and so on, so accesses are coalesced.
 
-    `n` counts a row's elements in whole vectors. One more block takes the `tail` after those.
+    `n` counts the elements in whole vectors. One more block takes the `tail` after those. In a
+    strided array, rows of `cols` elements are numbered through, and a gap follows each.
     """
     threads, vectors_per_thread, width, full, dtype, strided = tile
     words, load, unpack, store = typed.access(dtype, width)
     load_element, store_element = typed.element_load(dtype), typed.element_store(dtype)
     size = typed.size_of(dtype)
-    has_tail = width > 1 and not full
+    has_tail = width > 1 and not full and not strided
     count = vectors_per_thread * width
     word_count = vectors_per_thread * words
     step = threads * width
@@ -110,41 +110,41 @@ def gate_kernel(activation: DeviceFunction, tile: Tile, pdl: bool) -> Kernel:
         out: Bytes,
         n: int,
         tail: int,
-        blocks_per_row: int,
-        gate_pitch: int,
-        up_pitch: int,
-        out_pitch: int,
+        cols: int,
+        gate_gap: int,
+        up_gap: int,
+        out_gap: int,
     ) -> None:
         raw_gates, raw_ups = cuda.local.array(word_count, i32), cuda.local.array(word_count, i32)
         gates, ups = cuda.local.array(count, f32), cuda.local.array(count, f32)
-        row = i64(u32(ptx.block()) // u32(blocks_per_row)) if strided else 0
-        gate_row, up_row, out_row = row * gate_pitch, row * up_pitch, row * out_pitch
-        start = (ptx.block() - row * blocks_per_row) * (vectors_per_thread * step)
+        start = ptx.block() * (vectors_per_thread * step)
         first = start + ptx.thread() * width
+        row = i64(np.uint64(first) // np.uint64(cols)) if strided else 0
+        gate_skip, up_skip, out_skip = row * gate_gap, row * up_gap, row * out_gap
         if pdl:
             ptx.griddepcontrol_launch_dependents()
             # Only the first wave of blocks has to wait, so later ones gain nothing by a prefetch.
             for j in range(vectors_per_thread):
                 at = first + j * step
                 if ptx.block() < blocks_per_wave and (full or at < n):
-                    ptx.prefetch_l2(gate, size * (gate_row + at))
-                    ptx.prefetch_l2(up, size * (up_row + at))
+                    ptx.prefetch_l2(gate, size * (gate_skip + at))
+                    ptx.prefetch_l2(up, size * (up_skip + at))
             ptx.griddepcontrol_wait()
         for j in range(vectors_per_thread):
             at = first + j * step
-            load(raw_gates, j, gate, gate_row + at, full or at < n)
-            load(raw_ups, j, up, up_row + at, full or at < n)
+            load(raw_gates, j, gate, gate_skip + at, full or at < n)
+            load(raw_ups, j, up, up_skip + at, full or at < n)
         if has_tail and start >= n and ptx.thread() < tail:
             at = n + ptx.thread()
-            own_gate, own_up = load_element(gate, gate_row + at), load_element(up, up_row + at)
-            store_element(out, out_row + at, activation(own_gate) * own_up)
+            own_gate, own_up = load_element(gate, at), load_element(up, at)
+            store_element(out, at, activation(own_gate) * own_up)
         for j in range(vectors_per_thread):
             unpack(gates, raw_gates, j)
             unpack(ups, raw_ups, j)
         for i in range(count):
             gates[i] = activation(gates[i]) * ups[i]
         for j in range(vectors_per_thread):
-            store(out, out_row + first + j * step, gates, j, full or first + j * step < n)
+            store(out, out_skip + first + j * step, gates, j, full or first + j * step < n)
 
     return Kernel(kernel, threads, min_arch=typed.min_arch(dtype), pdl=pdl)
 
@@ -157,18 +157,18 @@ def launch(
     if gate.dense and up.dense and out.dense:
         operands.dense(gate.shape, dtype, gate=gate, up=up, out=out)
         tile = choose(dtype)
-        rows, cols, pitches = 1, gate.size, [0, 0, 0]
+        cols, gaps = 0, [0, 0, 0]
     else:
         matrices = operands.rows(gate=gate, up=up, out=out)
         tile = vectorized(dtype)._replace(strided=True)
-        rows, cols = matrices[0].shape
-        pitches = [operands.pitch(each) for each in matrices]
+        cols = matrices[0].shape[1]
+        gaps = [operands.pitch(each) - cols for each in matrices]
     aligned = all(view.address % typed.VECTOR_BYTES == 0 for view in (gate, up, out))
-    if not aligned or any(pitch % tile.width for pitch in pitches):
+    if not aligned or any(length % tile.width for length in (cols, *gaps)):
         tile = scalar(dtype)._replace(strided=tile.strided)
-    tail = cols % tile.width
-    blocks = ceil_div(cols - tail, tile.elements) + (1 if tail else 0)
-    return make(tile).over(rows * blocks, gate, up, out, cols - tail, tail, blocks, *pitches)
+    tail = gate.size % tile.width
+    blocks = ceil_div(gate.size - tail, tile.elements) + (1 if tail else 0)
+    return make(tile).over(blocks, gate, up, out, gate.size - tail, tail, cols, *gaps)
 
 
 class MakeKernel(Protocol):

@@ -8,7 +8,7 @@ The thresholds were tuned on an H200. `tools/tune_rows.py` shows what the rule g
 | ragged, short and very many | the same, in shared memory | Global accesses stay 16 bytes wide. |
 | up to 2,048 vectors | a part of a warp, a warp or a block | The row stays in registers. |
 | longer, or long and few | a cluster | It stays in registers, and more SMs move it. |
-| beyond a cluster's registers, and up to 3 | many blocks, twice | All SMs move it, and L2 keeps it. |
+| beyond a cluster's registers, and up to 3 | many blocks, twice | All SMs move it. |
 | the same, and more | a cluster, twice | It needs only one launch. |
 
 A reduction keeps nothing, so it loops over a long row, and takes a cluster only if rows are few.

@@ -86,7 +86,8 @@ def operation(config: Tiling, norm: str, weighted: bool) -> DeviceFunction:
                 break
             done += tile_width
         if hides_latency:
-            # This keeps ptxas from sinking the weights' loads to after the reduction.
+            # This keeps ptxas from sinking the weights' loads to after the reduction. The shift
+            # gives 0, except in a thread past the last row, which stores nothing.
             for i in range(0, words, words_per_load):
                 squares = ptx.depend_on(squares, ptx.as_float(raw_weights[i]), cursor[3] >> 63)
         squares = row_sum(squares, slots, target, cursor)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from perfkit import driver
 from perfkit.errors import require
+from perfkit.kernels.parts.across_blocks import MBARRIER_BYTES
 from perfkit.lang import (
     DeviceFunction,
     Kernel,
@@ -36,7 +37,6 @@ from perfkit.lang import (
 TILE_ROWS = 16
 # A warp has this many accumulators: two in each lane.
 WARP_SUMS = 64
-MBARRIER_BYTES = 8
 # Clusters of three or more blocks pack less tightly, so they can count on this share of the SMs.
 CLUSTER_PACKING = 0.92
 # A kernel's launch bounds never ask for more blocks per SM than this.

@@ -6,6 +6,7 @@ from perfkit import driver
 from perfkit.driver.views import View
 from perfkit.kernels.parts import operands, typed
 from perfkit.lang import ceil_div
+from perfkit.lang.vectors import WAVE_FLOATS
 
 # full: rows are exactly one tile long, lie back to back and fill whole blocks, so that no access
 #     needs a bounds check.
@@ -18,8 +19,7 @@ Layout = Literal["full", "aligned", "ragged", "scalar", "staged"]
 MAX_THREADS = 1024
 # A block stages at most this many bytes.
 STAGE_BYTES = 16 << 10
-# One wave of blocks keeps about this many bytes in flight.
-WAVE_BYTES = 16 << 20
+WAVE_BYTES = 4 * WAVE_FLOATS
 
 
 class Tiling(NamedTuple):
@@ -139,7 +139,6 @@ def fitted_to(config: Tiling, *views: View) -> Tiling:
     in_vectors = cols // config.width * config.width
     whole_tiles = cols == config.tile_width and rows % config.rows_per_block == 0
     is_full = config.layout == "aligned" and whole_tiles and all(view.dense for view in views)
-    # Only rows that have a block of their own are prefetched one by one.
     many = x.size * x.dtype.itemsize > WAVE_BYTES and config.layout != "staged"
     return config._replace(
         layout="full" if is_full else config.layout,
