@@ -8,7 +8,7 @@ import sys
 
 import nbformat
 import pytest
-from toys import ROOT, add, doubling, on_cpu, python
+from toys import ROOT, add, doubling, made_up, on_cpu, python
 
 import perfkit as pk
 from perfkit import catalog
@@ -221,3 +221,13 @@ def test_a_recording_of_the_first_release_is_unknown(tmp_path, monkeypatch, no_g
     assert served.frame[["status", "stale"]].to_numpy().tolist() == [["ok", False]]
     assert "is unknown: an earlier release" in capsys.readouterr().err
     assert "is unknown: an earlier release" in served.markdown()
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_run_that_is_known_to_be_stale_is_not_also_called_unknown(stale):
+    run = made_up({1: {"first": 2, "second": 1}})
+    first, second = run.entries[0].sweep["variants"]
+    first["unknown"], second["stale"] = "its source is missing", stale
+    text = pk.Run(run.records).markdown()
+    assert ("the code has changed since this" in text) == stale
+    assert ("is unknown: its source is missing" in text) != stale

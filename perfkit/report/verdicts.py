@@ -69,8 +69,10 @@ def caveat(run: RunData) -> str:
 
 
 def unknown_staleness(run: RunData) -> str:
-    """Says so if a change to the code could go unnoticed."""
-    declared = (each for entry in run.entries for each in entry.variants.values())
+    """Says so if a change to the code could go unnoticed, unless one is already known."""
+    declared = [each for entry in run.entries for each in entry.variants.values()]
+    if any(each.get("stale") for each in declared):
+        return ""
     reason = next((each["unknown"] for each in declared if each.get("unknown")), None)
     return f"Whether the code has changed since is unknown: {reason}." if reason else ""
 
