@@ -11,6 +11,7 @@ from typing import Protocol
 from tqdm import tqdm
 
 from perfkit import files
+from perfkit.errors import Error
 from perfkit.fingerprint import trace
 from perfkit.lang.compiler import Artifact, compile_kernel, toolchain
 from perfkit.threads import core_count
@@ -47,7 +48,7 @@ def compile_kernels(kernels: Iterable[Compilable], arch: int, progress: bool = F
         jobs = (delayed(_try_compile)(kernel, arch) for kernel, _ in missing)
         artifacts = Parallel(workers, return_as="generator", batch_size=1)(jobs)
     else:
-        artifacts = (kernel.compile(arch) for kernel, _ in missing)
+        artifacts = (compile_afresh(kernel, arch) for kernel, _ in missing)
     shown = tqdm(artifacts, "compiling", len(missing), leave=False, delay=1, disable=not progress)
     failed = []
     for artifact, (kernel, path) in zip(shown, missing, strict=True):
@@ -59,6 +60,28 @@ def compile_kernels(kernels: Iterable[Compilable], arch: int, progress: bool = F
             _store(path, artifact)
     for kernel in failed:  # Compiling it again here raises its error, with the whole traceback.
         compile_kernels([kernel], arch)
+
+
+def compile_afresh(kernel: Compilable, arch: int) -> Artifact:
+    try:
+        return kernel.compile(arch)
+    except RuntimeError as error:
+        if "Unsupported .version" in str(error):
+            raise Error(_mismatched_toolchain()) from None
+        raise
+
+
+def _mismatched_toolchain() -> str:
+    """PyTorch pins the linker, which then cannot read the PTX of a newer NVVM."""
+    from cuda.bindings import nvjitlink
+
+    major, minor = nvjitlink.version()
+    packages = ["nvidia-nvvm", "nvidia-cuda-crt"] if major >= 13 else ["nvidia-cuda-nvcc-cu12"]
+    wanted = " ".join(f"'{name}=={major}.{minor}.*'" for name in packages)
+    return (
+        f"No kernel can be compiled, because NVVM is newer than nvJitLink ({toolchain()}). "
+        f"Installing PyTorch after perfkit can cause that. Run: pip install {wanted}"
+    )
 
 
 def _try_compile(kernel: Compilable, arch: int) -> Artifact | None:

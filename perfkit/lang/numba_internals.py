@@ -137,12 +137,17 @@ class InlineAsm(NamedTuple):
     hint_since: int
 
 
-def intrinsic(asm: InlineAsm, emulation: Callable[..., object]) -> object:
+def intrinsic(
+    asm: InlineAsm, emulation: Callable[..., object], min_arch: int = 0, older_text: str = ""
+) -> object:
     """Makes a function that kernels can call, with the name and the parameters of `emulation`."""
     from numba.cuda import extending, types
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> object:
-        return _emit(asm, context, builder, signature, values)
+        if _is_older_than(asm.hint_since):
+            return context.get_dummy_value()
+        chosen = asm._replace(text=older_text) if _is_older_than(min_arch) else asm
+        return _emit(chosen, context, builder, signature, values)
 
     def typer(typing_context: object, *arguments: object) -> object:
         results = [] if asm.updates else [_register_type(letter) for letter in asm.gives]
@@ -159,6 +164,13 @@ def intrinsic(asm: InlineAsm, emulation: Callable[..., object]) -> object:
     return extending.intrinsic(typer)
 
 
+def _is_older_than(arch: int) -> bool:
+    """Whether the kernel that is being compiled is for an older architecture."""
+    from numba.cuda.core.targetconfig import ConfigStack
+
+    return bool(arch) and ConfigStack().top().compute_capability[:2] < divmod(arch, 10)
+
+
 def _register_type(letter: str) -> Any:
     from numba.cuda import types
 
@@ -169,10 +181,7 @@ def _emit(asm: InlineAsm, context: Any, builder: Any, signature: Any, values: An
     """Emits the LLVM IR of one call of a primitive, and returns its result."""
     from llvmlite import ir
     from numba.cuda import types
-    from numba.cuda.core.targetconfig import ConfigStack
 
-    if asm.hint_since and ConfigStack().top().compute_capability[:2] < divmod(asm.hint_since, 10):
-        return context.get_dummy_value()
     arguments = zip(values, signature.args, strict=True)
 
     def element_pointer() -> Any:

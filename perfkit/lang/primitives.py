@@ -26,6 +26,7 @@ def instruction(
     updates: bool = False,
     pure: bool = False,
     hint_since: int = 0,
+    fallback: tuple[int, str] | tuple[()] = (),
 ) -> Callable[[F], F]:
     """Makes a primitive of the PTX in `text`. The simulator runs the decorated body in its place.
 
@@ -38,11 +39,14 @@ def instruction(
     pure: the compiler may move or drop the instruction. Otherwise it keeps its order with every
         memory access.
     hint_since: the instruction is only a hint, and is left out on architectures older than this.
+    fallback: an architecture, and the PTX that replaces `text` on those older than it. It must
+        compute the same, since fingerprints leave it out.
     """
     asm = InlineAsm(text, gives, takes, updates, pure, hint_since)
 
     def decorate(emulation: F) -> F:
-        primitive = intrinsic(asm, emulation) if HAS_CUDA and not SIMULATED else emulation
+        compiles = HAS_CUDA and not SIMULATED
+        primitive = intrinsic(asm, emulation, *fallback) if compiles else emulation
         vars(primitive)["__fingerprint__"] = lambda: tuple(asm)
         return cast(F, primitive)
 

@@ -73,13 +73,13 @@ def store_warp_result(slots: SharedArray, first: int, value: float) -> None:
 
 
 @functools.cache
-def block_reduce(operation: Operation, threads: int) -> DeviceFunction:
+def block_reduce(operation: Operation, threads: int, few_warps: int = FEW_WARPS) -> DeviceFunction:
     """Reduces over `threads`, which are a whole block or a part of a warp. All get the result.
 
     `slots` is 32 aligned floats of shared memory, which nothing else in the kernel may use.
     """
     warps = max(threads // WARP, 1)
-    few = warps <= FEW_WARPS
+    few = warps <= few_warps
     within_warp = warp_reduce(operation, threads, few)
     by_reading = thread_reduce(operation, warps)
     by_shuffles = warp_reduce(operation, WARP if operation == "max" else warps)

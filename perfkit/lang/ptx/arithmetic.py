@@ -18,6 +18,11 @@ def exp2(x: float) -> float:
     return np.exp2(f32(x))
 
 
+@instruction("lg2.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
+def log2(x: float) -> float:
+    return np.log2(f32(x))
+
+
 @instruction("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
 def reciprocal(x: float) -> float:
     return f32(1) / f32(x)
@@ -38,9 +43,22 @@ def fma(a: float, b: float, c: float) -> float:
     return f32(float(a) * float(b) + float(c))
 
 
-@instruction("max.NaN.f32 $0, $1, $2;", "f", "ff", pure=True)
+# This computes the same as max.NaN, which came with sm_80.
+MAX_NAN_FALLBACK = (
+    "{{.reg .pred p; .reg .f32 m; setp.nan.f32 p, {a}, {b}; max.f32 m, {a}, {b};"
+    " selp.f32 {out}, 0f7FFFFFFF, m, p;}}"
+)
+
+
+@instruction(
+    "max.NaN.f32 $0, $1, $2;",
+    "f",
+    "ff",
+    pure=True,
+    fallback=(80, MAX_NAN_FALLBACK.format(out="$0", a="$1", b="$2")),
+)
 def maximum(a: float, b: float) -> float:
-    """The larger value, or NaN if either is. It needs sm_80."""
+    """The larger value, or NaN if either is."""
     return np.maximum(f32(a), f32(b))
 
 

@@ -18,10 +18,26 @@ def block() -> int:
     return i64(u32(cuda.blockIdx.x))
 
 
+@instruction("mov.b64 $0, $1;", "l", "l", pure=True)
+def opaque(index: int) -> int:
+    """Returns `index`, but hides its known bits from LLVM.
+
+    LLVM turns an addition to bits that it knows to be zero into an OR, which a load cannot take as
+    its constant offset.
+    """
+    return index
+
+
 @instruction("exit;")
 def exit_thread() -> None:
     """Ends this thread, even from inside a device function."""
     raise SystemExit
+
+
+@instruction("trap;")
+def trap() -> None:
+    """Ends the launch with an error."""
+    raise RuntimeError("the kernel has trapped")
 
 
 @instruction("griddepcontrol.launch_dependents;")

@@ -96,6 +96,28 @@ def st_v4_b32(words: Pointer, index: int, a: int, b: int, c: int, d: int) -> Non
     words.run(index, 4)[:] = a, b, c, d
 
 
+@instruction(
+    "{.reg .b64 a, b; .reg .b128 v; ld.relaxed.gpu.global.b128 v, [$4]; mov.b128 {a, b}, v;"
+    " mov.b64 {$0, $1}, a; mov.b64 {$2, $3}, b;}",
+    "rrrr",
+    "p",
+)
+def ld_relaxed_b128(words: Pointer, index: int) -> tuple[int, ...]:
+    """It never gets an older copy from L1, so it can poll for what another block stores."""
+    return tuple(words.run(index, 4))
+
+
+@instruction(
+    "{.reg .b64 a, b; .reg .b128 v; mov.b64 a, {$1, $2}; mov.b64 b, {$3, $4}; mov.b128 v, {a, b};"
+    " st.relaxed.gpu.global.b128 [$0], v;}",
+    "",
+    "prrrr",
+)
+def st_relaxed_b128(words: Pointer, index: int, a: int, b: int, c: int, d: int) -> None:
+    """Unlike with a vector store, `ld_relaxed_b128` sees all four words or none of them."""
+    words.run(index, 4)[:] = a, b, c, d
+
+
 @instruction("red.global.add.f32 [$0], $1;", "", "pf")
 def red_add_f32(x: Pointer, index: int, value: float) -> None:
     """x[index] += value, atomically."""

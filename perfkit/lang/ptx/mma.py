@@ -79,6 +79,7 @@ def _mma_floats(text: str, dtype: DTypeLike) -> DeviceFunction:
 
 _MMA = "mma.sync.aligned.%s {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
 mma_bf16 = _mma_floats(_MMA % "m16n8k16.row.col.f32.bf16.bf16.f32", BFLOAT16)
+mma_f16 = _mma_floats(_MMA % "m16n8k16.row.col.f32.f16.f16.f32", np.float16)
 mma_tf32 = _mma_floats(_MMA % "m16n8k8.row.col.f32.tf32.tf32.f32", np.float32)
 # This needs sm_89, and the next sm_90.
 mma_e4m3 = _mma_floats(_MMA % "m16n8k32.row.col.f32.e4m3.e4m3.f32", FLOAT8_E4M3)
@@ -120,3 +121,4 @@ def accumulating(mma: DeviceFunction) -> DeviceFunction:
 
 mma_s8_into = accumulating(mma_s8)
 mma_bf16_into = accumulating(mma_bf16)
+mma_f16_into = accumulating(mma_f16)

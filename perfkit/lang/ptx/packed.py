@@ -57,6 +57,17 @@ def transposed_bytes(a: int, b: int, c: int, d: int) -> tuple[int, ...]:
 
 
 @instruction(
+    "{.reg .b32 low; prmt.b32 low, $2, $3, 0x5410; prmt.b32 $1, $2, $3, 0x7632; mov.b32 $0, low;}",
+    "rr",
+    "rr",
+    pure=True,
+)
+def transposed_halves(a: int, b: int) -> tuple[int, ...]:
+    """Transposes 2 x 2 values of 16 bits: result i holds half i of each argument."""
+    return tuple(words_as("i2", a, b).reshape(2, 2).T.ravel().view(i32))
+
+
+@instruction(
     "{.reg .b32 v; cvt.rni.s32.f32 v, $1; add.s32 v, v, 0x808080; xor.b32 $0, v, 0x808080;}",
     "r",
     "f",

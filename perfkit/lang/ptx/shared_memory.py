@@ -18,6 +18,16 @@ def ld_shared_f32(address: int) -> float:
     return simulator.shared().at(address, 1, f32)[0]
 
 
+@instruction("ld.shared.b32 $0, [$1];", "r", "r")
+def ld_shared_b32(address: int) -> int:
+    return simulator.shared().at(address, 1, i32)[0]
+
+
+@instruction("ld.shared.v2.b32 {$0, $1}, [$2];", "rr", "r")
+def ld_shared_v2_b32(address: int) -> tuple[int, ...]:
+    return tuple(simulator.shared().at(address, 2, i32))
+
+
 @instruction("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "r")
 def ld_shared_v4_b32(address: int) -> tuple[int, ...]:
     return tuple(simulator.shared().at(address, 4, i32))

@@ -9,11 +9,26 @@ from perfkit.driver import TensorMap, host_bytes
 from perfkit.lang import simulator
 from perfkit.lang.primitives import instruction
 from perfkit.lang.ptx.barriers import emulate_arrival
+from perfkit.lang.types import Pointer
 
 
 @instruction("fence.proxy.async.shared::cta;")
 def fence_proxy_async() -> None:
     """Makes this thread's writes to shared memory visible to TMA and to `wgmma`."""
+
+
+@instruction(
+    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];",
+    "",
+    "rprr",
+)
+def cp_async_bulk(address: int, source: Pointer, index: int, nbytes: int, barrier: int) -> None:
+    """Starts copying contiguous bytes, which arrive at `barrier`. All must be multiples of 16."""
+    per_vector = 16 // source.items.itemsize
+    for vector in range(nbytes // 16):
+        values = source.run(index + vector * per_vector, per_vector)
+        simulator.shared().at(address + 16 * vector, 16, np.int8)[:] = values.view(np.int8)
+    emulate_arrival(barrier, 0, -nbytes)
 
 
 def _box(tensor_map: TensorMap, address: int, row: int, col: int) -> tuple[np.ndarray, np.ndarray]:

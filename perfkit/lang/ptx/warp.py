@@ -4,6 +4,7 @@ import numpy as np
 
 from perfkit.lang import simulator
 from perfkit.lang.primitives import instruction
+from perfkit.lang.ptx.arithmetic import MAX_NAN_FALLBACK
 from perfkit.lang.types import f32, i32
 
 
@@ -18,6 +19,12 @@ def shfl_bfly_f32(value: float, mask: int) -> float:
 def shfl_bfly_b32(word: int, mask: int) -> int:
     lane, words = simulator.exchange(word)
     return words[lane ^ mask]
+
+
+@instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "f", "fr")
+def shfl_idx_f32(value: float, source: int) -> float:
+    """The value of the lane `source`."""
+    return simulator.exchange(f32(value))[1][source]
 
 
 @instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "r", "r")
@@ -40,6 +47,12 @@ def shfl_up(word: int, by: int) -> int:
     return words[lane - by if lane >= by else lane]
 
 
+_MAX_BY_SHUFFLES = " ".join(
+    f"shfl.sync.bfly.b32 w, v, {mask}, 31, -1; {MAX_NAN_FALLBACK.format(out='v', a='v', b='w')}"
+    for mask in (1, 2, 4, 8, 16)
+)
+
+
 # Positive floats order like signed integers, and negative ones in reverse. Flipping the low 31 bits
 # of the negative ones, which undoes itself, lets one integer instruction do five shuffles' work.
 @instruction(
@@ -48,9 +61,10 @@ def shfl_up(word: int, by: int) -> int:
     " shr.s32 s, v, 31; lop3.b32 v, v, s, 0x7fffffff, 0x78; mov.b32 $0, v;}",
     "f",
     "f",
+    fallback=(80, f"{{.reg .f32 v, w; mov.f32 v, $1; {_MAX_BY_SHUFFLES} mov.f32 $0, v;}}"),
 )
 def redux_max_f32(value: float) -> float:
-    """The largest value of the warp, or NaN if any is. It needs sm_80."""
+    """The largest value of the warp, or NaN if any is."""
     return np.max(simulator.exchange(f32(value))[1])
 
 
@@ -88,6 +102,15 @@ def ballot_rank(wants: bool) -> tuple[int, int]:
     """Counts the lanes in which `wants` is true: those below this one, and all of them."""
     lane, votes = simulator.exchange(bool(wants))
     return i32(sum(votes[:lane])), i32(sum(votes))
+
+
+@instruction(
+    "{.reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p;}",
+    "r",
+    "r",
+)
+def vote_any(condition: bool) -> int:
+    return i32(any(simulator.exchange(bool(condition))[1]))
 
 
 @instruction("bar.warp.sync -1;")
