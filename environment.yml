@@ -7,4 +7,4 @@ dependencies:
   - pip
   # numba-cuda comes from pip with the rest: conda-forge's can be many releases behind.
   - pip:
-      - -e .[dev]
+      - -e .[dev,cu13]

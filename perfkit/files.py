@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,13 +48,22 @@ def replace(path: Path, content: str | bytes) -> None:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Admits one process at a time. On a file system without locks, it admits all of them."""
-    import fcntl
+    from filelock import FileLock
 
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            fcntl.flock(stack.enter_context((folder / ".lock").open("a")), fcntl.LOCK_EX)
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(folder / ".lock"))
         yield
+
+
+@contextlib.contextmanager
+def temporary_file() -> Iterator[Path]:
+    """An empty file that another process may open, which on Windows an open one is not."""
+    with tempfile.TemporaryDirectory(prefix="perfkit-") as folder:
+        path = Path(folder) / "file"
+        path.touch()
+        yield path
 
 
 def shown(path: Path) -> Path:

@@ -1,6 +1,6 @@
 """Host work on large arrays, spread over the CPU's cores. NumPy's loops release the GIL."""
 
-import os
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -13,8 +13,16 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+@functools.cache
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity and its cgroup's quota."""
+    from joblib import cpu_count
+
+    return int(cpu_count())
+
+
 def core_count() -> int:
-    return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+    return min(usable_cores(), MAX_THREADS)
 
 
 def thread_map(fn: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

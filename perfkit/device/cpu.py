@@ -1,7 +1,6 @@
 """The CPU as a device: NumPy arrays, ordinary functions and the host's clock."""
 
 import functools
-import os
 import platform
 import re
 from collections.abc import Callable
@@ -9,12 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from perfkit import arrays
 from perfkit.device.base import Device, Jobs, Roof
+from perfkit.device.host_memory import host_free_bytes
 from perfkit.driver import Card, Memory, View, Work, host_bytes
 from perfkit.errors import why_not_importable
 from perfkit.spec import Library
+from perfkit.threads import usable_cores
 
 ALIGNMENT = 256
 SAMPLES = 5
@@ -33,15 +35,6 @@ def _system_file(path: str | Path) -> str:
         return ""
 
 
-def host_free_bytes() -> int:
-    available = re.search(r"MemAvailable:\s*(\d+) kB", _system_file("/proc/meminfo"))
-    return int(available[1]) << 10 if available else _host_bytes()
-
-
-def _host_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
 class Cpu(Device):
     """It has no streams: all work is done when its call returns."""
 
@@ -53,9 +46,9 @@ class Cpu(Device):
             kind="cpu",
             name=model[1].strip() if model else f"{platform.machine()} CPU",
             arch=0,
-            processors=len(os.sched_getaffinity(0)),
+            processors=usable_cores(),
             cache_bytes=max(caches, default=8 * MIB),
-            memory_bytes=_host_bytes(),
+            memory_bytes=psutil.virtual_memory().total,
         )
 
     def free_bytes(self) -> int:

@@ -15,12 +15,14 @@ from perfkit.device.base import Device, Jobs, Roof
 from perfkit.device.gpu_clocks import EventClocks
 from perfkit.device.gpu_jobs import JobTable
 from perfkit.driver import Memory, View, cu, nvml
+from perfkit.errors import DeviceError
 from perfkit.lang.cache import compile_kernels
 from perfkit.spec import Conditions, Library
 
 SECOND_STREAM_LAUNCHES = 64
 # Each of them lasts this long, so that they queue up however slow the host is.
 QUEUEING_NS = 20_000
+NO_NVML = "NVML does not list its processes here"
 
 
 def current() -> "Gpu":
@@ -165,4 +167,15 @@ class Gpu(Device):
         return gpu_roofs.measure(self, self.clocks, self.stream)
 
     def conditions(self) -> Conditions:
-        return nvml.conditions(driver.bus_id())
+        found = nvml.conditions(driver.bus_id())
+        return found | {"unseen": self._sharing or (None if "others" in found else NO_NVML)}
+
+    @functools.cached_property
+    def _sharing(self) -> str | None:
+        """Names a way of sharing the card under which NVML misses its other users."""
+        if "MIG" in self.card.name.split():
+            return "it is a MIG slice"
+        with contextlib.suppress(DeviceError):  # A driver before CUDA 12.3 lacks the attribute.
+            if driver.attribute("MPS_ENABLED"):
+                return "it is shared through MPS"
+        return None

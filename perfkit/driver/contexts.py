@@ -16,6 +16,8 @@ from perfkit.spec import DeviceKind
 
 # With no GPU, launches are planned for the architecture and the SM count of an H200.
 DEFAULT_TARGET = 90, 132
+OLDEST_ARCH = 75
+OLDEST_CUDA = 12
 
 _planning_target: ContextVar[tuple[int, int] | None] = ContextVar("target", default=None)
 # This list holds the first context that perfkit used, once there is one.
@@ -63,7 +65,40 @@ def why_no_gpu() -> str | None:
         return "no GPU: the NVIDIA driver is not installed"
     if status != SUCCESS:
         return f"no GPU: the driver answered {status.name}"
-    return None if check(cu.cuDeviceGetCount()) else "no GPU: the driver sees no card"
+    if not check(cu.cuDeviceGetCount()):
+        return "no GPU: the driver sees no card"
+    too_old = _why_driver_is_too_old() or _why_cards_are_too_old()
+    return f"no GPU: {too_old}" if too_old else None
+
+
+def _why_driver_is_too_old() -> str | None:
+    """A driver loads the cubins of any toolchain whose major version is at most its own."""
+    version = int(check(cu.cuDriverGetVersion()))
+    needed = int(cu.CUDA_VERSION) // 1000
+    if version // 1000 >= needed:
+        return None
+    found = f"the driver is too old: it is for {_version_text(version)}"
+    if version // 1000 < OLDEST_CUDA:
+        return f"{found}, and perfkit needs CUDA {OLDEST_CUDA} or later"
+    advice = f"Install perfkit[cu{version // 1000}] into a new environment"
+    return f"{found}, and this environment has CUDA {needed}. {advice}"
+
+
+def _why_cards_are_too_old() -> str | None:
+    cards = [_card(number) for number in range(check(cu.cuDeviceGetCount()))]
+    if any(each.arch >= OLDEST_ARCH for each in cards):
+        return None
+    return why_too_old(cards[0])
+
+
+def why_too_old(card: Card) -> str | None:
+    if card.arch >= OLDEST_ARCH:
+        return None
+    return f"the {card.name} is too old: it is sm_{card.arch}, and perfkit needs sm_{OLDEST_ARCH}"
+
+
+def _version_text(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
 
 
 def _require_gpu() -> None:
@@ -169,7 +204,6 @@ def attribute(name: str, number: int | None = None) -> int:
 def _card(ordinal: int) -> Card:
     device = check(cu.cuDeviceGet(ordinal))
     major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}", ordinal) for part in ("MAJOR", "MINOR"))
-    version = check(cu.cuDriverGetVersion())
     return Card(
         kind="gpu",
         name=check(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode().strip(),
@@ -177,7 +211,7 @@ def _card(ordinal: int) -> Card:
         processors=attribute("MULTIPROCESSOR_COUNT", ordinal),
         cache_bytes=attribute("L2_CACHE_SIZE", ordinal),
         memory_bytes=int(check(cu.cuDeviceTotalMem(device))),
-        driver=f"CUDA {version // 1000}.{version % 1000 // 10}",
+        driver=_version_text(check(cu.cuDriverGetVersion())),
     )
 
 

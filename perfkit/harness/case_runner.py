@@ -13,7 +13,7 @@ from perfkit.harness.check.gate import CheckedVariant, Gate, check_edge_case
 from perfkit.harness.check.judge import Fault, has_similar_answers
 from perfkit.harness.check.staging import Buffers, DeviceInputs
 from perfkit.harness.devices import why_skipped
-from perfkit.harness.exceptions import explained, lacking_resource
+from perfkit.harness.exceptions import explained, lacking_resource, lacks_kernel
 from perfkit.harness.timing.rounds import Rounds
 from perfkit.runs.records import CaseRecord
 from perfkit.spec import Adapter, Options, Variant, calls
@@ -144,6 +144,8 @@ def _blaming(
     except (Exception, SystemExit) as error:
         if lacking := lacking_resource(error):
             log.skipped(variant.name, f"{where}{lacking}")
+        elif variant.role == "peer" and lacks_kernel(error):
+            log.skipped(variant.name, f"{where}it cannot run on this card: {describe(error, 200)}")
         elif isinstance(error, UsageError):
             log.failed(variant.name, f"{where}{error}")
         # PyTorch shares the card with the reference's answers, so the variant may not be at fault.

@@ -1,6 +1,7 @@
 """Runs a task in a child process, where a crash, an endless loop or a profiler harms nobody."""
 
 import contextlib
+import faulthandler
 import json
 import math
 import os
@@ -25,6 +26,7 @@ CHILD = (
 )
 # The child has this long for each step of its own, such as its imports or the reference.
 OWN_STEP_S = 600
+WATCHDOG_MARGIN_S = 5
 POLL_S = 0.05
 MOST_LOG_BYTES = 1 << 16
 
@@ -39,8 +41,9 @@ class Channel:
 
     def announce(self, variant: str | None) -> None:
         """Names the variant that is about to run, which starts its time limit. None ends that."""
-        # The alarm ends this process even if its parent has been killed.
-        signal.alarm(math.ceil(self._timeout if variant else OWN_STEP_S) + 5)
+        # This watchdog ends the process even if its parent has been killed.
+        seconds = (self._timeout if variant else OWN_STEP_S) + WATCHDOG_MARGIN_S
+        faulthandler.dump_traceback_later(seconds, exit=True)
         self._steps.write(f"{'' if variant is None else json.dumps(variant)}\n".encode())
 
     def send(self, item: object) -> None:
@@ -100,9 +103,7 @@ def run(
         try:
             code = _wait(process, folder / "steps", timeout, deadline)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            _kill(process)
             items += _items(folder / "items")
         started = [json.loads(line) for line in (folder / "steps").read_text().split("\n") if line]
         variant = started[-1] if started else ""
@@ -113,6 +114,15 @@ def run(
             )
     death = _ending(code, text.rpartition("\n")[2][:300], timeout if variant else OWN_STEP_S)
     return Outcome(items, None, death, variant, text)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """Where there are process groups, it also ends whatever the child has started."""
+    if os.name == "posix":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.wait()
 
 
 def _items(path: Path) -> Iterator[Any]:
@@ -138,7 +148,7 @@ def _wait(process: subprocess.Popen[bytes], steps: Path, timeout: float, end: fl
 
 
 def _ending(code: int | None, last_line: str, timeout: float) -> str:
-    if code is None or code == -signal.SIGALRM:
+    if code is None:
         return f"it passed the time limit of {timeout:g} s (timeout=), and was stopped"
     ending = f"exited with code {code}" if code >= 0 else f"crashed ({signal.Signals(-code).name})"
     return f"its process {ending}" + (f": {last_line}" if last_line else "")

@@ -20,6 +20,8 @@ def find_device(kind: DeviceKind, cards: Sequence[int] = ()) -> Device | str:
         return cpu.current()
     if reason := driver.why_no_gpu():
         return reason
+    if not cards and (reason := driver.why_too_old(driver.card())):
+        return f"no GPU: {reason}; choose another with CUDA_VISIBLE_DEVICES"
     from perfkit.device import gpu, multi_gpu  # These load Numba, which the CPU does not need.
 
     return multi_gpu.of(cards) if cards else gpu.current()

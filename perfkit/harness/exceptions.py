@@ -17,6 +17,11 @@ NUMBA_PLACE = re.compile(r'File "(.*)", line (\d+):')
 MOST_LETTERS = 400
 # Triton, the driver and ptxas say in these words that a kernel needs more than the card has.
 RESOURCES = re.compile(r"OutOfResources|OUT_OF_RESOURCES|too many resources|uses too much \w+ data")
+# PyTorch, cuBLAS and Triton say in these words that they have no kernel for an older card.
+NO_KERNEL = re.compile(
+    r"CUBLAS_STATUS_(NOT_SUPPORTED|ARCH_MISMATCH)|no kernel image|No available kernel"
+    r"|requires \.target sm_|GPUTooOldForTriton|does not support bfloat16"
+)
 # Numba launches no kernel with more dynamic shared memory than this.
 NUMBA_SHARED_BYTES = 48 << 10
 
@@ -52,6 +57,10 @@ def lacking_resource(error: BaseException) -> str | None:
     if "INVALID_VALUE" in str(error) and asked > NUMBA_SHARED_BYTES:
         return f"it needs {asked:,} bytes of shared memory, and Numba allows {NUMBA_SHARED_BYTES:,}"
     return None
+
+
+def lacks_kernel(error: BaseException) -> bool:
+    return bool(NO_KERNEL.search(describe(error, 4000)))
 
 
 def _is_users(path: str) -> bool:

@@ -27,6 +27,7 @@ PACKAGES = (
     "numba-cuda",
     "cuda-bindings",
     "nvidia-nvjitlink",
+    "nvidia-nvjitlink-cu12",
     "torch",
     "triton",
     "cupy",

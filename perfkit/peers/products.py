@@ -74,8 +74,8 @@ def int_mm(a: Tensor, b_t: Tensor, scale: float, column_scales: Tensor | None = 
 
 
 def int_mm_supports(card: Card, m: int, n: int, k: int) -> str | None:
-    if card.kind != "gpu":
-        return "it needs a GPU"
+    if card.kind != "gpu" or card.arch < 80:
+        return "it needs a GPU of sm_80 or later"
     return "it needs m over 16, and n and k in eights" if m <= 16 or n % 8 or k % 8 else None
 
 
@@ -89,8 +89,8 @@ def triton(
 
 
 def triton_supports(card: Card, m: int, n: int, k: int) -> str | None:
-    if card.kind != "gpu":
-        return "it needs a GPU"
+    if card.kind != "gpu" or card.arch < 80:
+        return "it needs a GPU of sm_80 or later"
     if max(m * n, m * k, n * k) >= 2**31:
         return "its indices have 32 bits"
     return why_not_importable("triton")

@@ -8,6 +8,7 @@ from typing import Any
 
 from perfkit import driver
 from perfkit.driver import Work
+from perfkit.errors import UnsupportedError
 from perfkit.profile import names
 from perfkit.profile.occupancy import Multiprocessor, occupancy
 from perfkit.runs.records import TracedLaunch
@@ -15,11 +16,20 @@ from perfkit.runs.records import TracedLaunch
 BUFFER_BYTES = 8 << 20
 
 
+def _how_to_install() -> str:
+    if int(driver.cu.CUDA_VERSION) >= 13000:
+        return "Run: pip install 'cupti-python==13.0.*'"
+    return "Run: pip install --no-deps cupti-python==12.8.0 nvidia-cuda-cupti-cu12"
+
+
 class Tracer:
     """Make only one in a process."""
 
     def __init__(self) -> None:
-        from cupti import cupti
+        try:
+            from cupti import cupti
+        except ModuleNotFoundError:
+            raise UnsupportedError(f"CUPTI is missing. {_how_to_install()}") from None
 
         self._cupti = cupti
         self._seen: list[TracedLaunch] = []

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import tempfile
 from pathlib import Path
 from typing import cast
 
@@ -15,9 +14,9 @@ from perfkit.project.staleness import Finding, State, state_of
 
 def findings(notebook: Notebook, recording: Path) -> list[Finding]:
     """Whatever keeps the recording from being current. It may compile kernels to find out."""
-    with tempfile.NamedTemporaryFile(prefix="perfkit-") as file:
+    with files.temporary_file() as file:
         configuration = RunConfiguration(
-            replay_from=str(recording.resolve()), findings_to=file.name, compiles=True
+            replay_from=str(recording.resolve()), findings_to=str(file), compiles=True
         )
         failure = []
         try:
@@ -28,7 +27,7 @@ def findings(notebook: Notebook, recording: Path) -> list[Finding]:
             lacks_package = last_line.startswith("ModuleNotFoundError")
             text = f"the notebook cannot replay it: {last_line}"
             failure = [Finding("unknown" if lacks_package else "stale", text)]
-        return Finding.all_in(file.name) + failure
+        return Finding.all_in(str(file)) + failure
 
 
 def state(notebook: Notebook, recording: Path) -> State:

@@ -1,9 +1,9 @@
 """One run of a notebook: it measures or replays, and then puts its files in their places."""
 
+import functools
 import glob
 import shlex
 import sys
-import tempfile
 import time
 import uuid
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from perfkit import files
 from perfkit.errors import describe
 from perfkit.project import index, recordings
 from perfkit.project.configuration import RunConfiguration
-from perfkit.project.execution import NotebookFailed, execute
+from perfkit.project.execution import NotebookFailed, Stopped, execute
 from perfkit.project.notebooks import Notebook
 from perfkit.project.staleness import Finding, State, state_of
 from perfkit.report import pages, verdicts
@@ -52,15 +52,24 @@ class Task:
     def page(self) -> Path:
         return self.base / "reports" / self.card / f"{self.name}.html"
 
+    @functools.cached_property
+    def _draft(self) -> Path:
+        return self.drafts / f"{self.name}.{uuid.uuid4().hex[:12]}.jsonl"
+
+    def kept_drafts(self) -> list[Path]:
+        """The files that hold what it measured, if it did not run to its end."""
+        return _starting_with(self._draft, "*")
+
     def run(self) -> Outcome:
         """Whatever goes wrong fails this task alone."""
-        draft = self.drafts / f"{self.name}.{uuid.uuid4().hex[:12]}.jsonl"
         try:
-            return self._run(draft)
+            return self._run(self._draft)
+        except Stopped:
+            raise
         except Exception as error:
             foreseen = isinstance(error, NotebookFailed)
             self._warn(str(error) if foreseen else describe(error))
-            for kept in _starting_with(draft, "*"):
+            for kept in self.kept_drafts():
                 self._warn(f"what was measured is kept in {files.shown(kept)}.")
             return Outcome(getattr(error, "exit_code", 1), None)
 
@@ -69,9 +78,9 @@ class Task:
         if not self.recording:
             print(f"{self.name}: measuring on the {self.card}.", flush=True)
         notebook = self.notebook.with_findings() if self.explain else self.notebook
-        with tempfile.NamedTemporaryFile(prefix="perfkit-") as file:
-            executed = execute(notebook, self.parameters, self._configuration(draft, file.name))
-            findings = Finding.all_in(file.name)
+        with files.temporary_file() as file:
+            executed = execute(notebook, self.parameters, self._configuration(draft, str(file)))
+            findings = Finding.all_in(str(file))
         if _starting_with(draft, "*.partial"):
             message = "its study is unfinished: call study.finish() after the last sweep"
             raise NotebookFailed(message)

@@ -29,7 +29,8 @@ def leading(run: RunData) -> Iterator[str]:
         yield f"the code has changed since this was recorded, for {names}."
     absent = frame[frame["reason"] == "not in the recording"]
     if len(absent):
-        sweeps = (e.sweep for e in run.entries if e.problem in set(absent["problem"]))
+        problems = set(absent["problem"])
+        sweeps = (e.sweep for e in run.entries if e.problem in problems)
         has = list(dict.fromkeys(each["recorded"] for each in sweeps if "recorded" in each))
         lacks = f"the recording lacks {len(absent)} of the rows asked for: {listed(cases(absent))}."
         yield " ".join([lacks, *has[:3]])
@@ -39,6 +40,7 @@ def following(run: RunData) -> Iterator[str]:
     """The warnings that qualify the answer."""
     yield from _noise(run.frame[~run.frame["headline"]])
     yield from _throttling(run)
+    yield from _unseen_users(run)
     yield from _roofs(run)
     yield from _kept(run)
     yield from _weak_checks(run)
@@ -55,6 +57,12 @@ def _disturbances(run: RunData) -> Iterator[str]:
         yield "this run is incomplete: it was cut off."
     if others := max((entry.conditions.get("others") or 0 for entry in run.entries), default=0):
         yield f"{others} other process{'es were' if others > 1 else ' was'} using the card."
+
+
+def _unseen_users(run: RunData) -> Iterator[str]:
+    for reason in dict.fromkeys(entry.conditions.get("unseen") for entry in run.entries):
+        if reason:
+            yield f"other users of the card would have gone unnoticed, since {reason}."
 
 
 def _throttling(run: RunData) -> Iterator[str]:
@@ -87,6 +95,13 @@ def _suspect(run: RunData) -> Iterator[str]:
 
 def _roofs(run: RunData) -> Iterator[str]:
     frame = run.frame
+    lower_bounds = run.roofs.index[run.roofs["lower_bound"]]
+    if len(bounded := frame[frame["headline"] & frame["roof"].isin(lower_bounds)]):
+        yield (
+            f"on this card the {listed(list(bounded['roof'].unique()))} roof is only a lower "
+            "bound, since it is measured with mma.sync. Shares of it may be too high, and can "
+            "pass 100%."
+        )
     if len(others := frame[frame["above_roof"] & ~frame["suspect"]]):
         yield (
             f"a rate above the measured roof, for {listed(cases(others))}. Either the cost model "

@@ -26,12 +26,15 @@ LEADING = [*KEY, "status", "median_us", "roof_share", "speedup", "verdict", "gb_
 COLUMNS = list(dict.fromkeys([*LEADING, *TEXTS, *FLAGS, *NUMBERS]))
 SAMPLE_COLUMNS = [*KEY, "clock", "block", "round", "us"]
 BANDWIDTHS = (*DRAM_ROOFS, "l2")
+# From Blackwell on, these roofs' instructions are not the tensor cores' fastest.
+TENSOR_ROOFS = ("tf32", "bf16", "fp8", "int8")
+BLACKWELL = 100
 # A row is noisy if the ends of its median's interval are this many times apart, or if its speedup
 # and the ratio of the two medians are.
 NOISY = 1.5
 
 
-def roofs_frame(records: Iterable[RoofRecord]) -> pd.DataFrame:
+def roofs_frame(records: Iterable[RoofRecord], arch: int) -> pd.DataFrame:
     """Rates in GB/s or GFLOP/s, and empty launches in µs, by name."""
     rows = {}
     for record in records:
@@ -39,20 +42,20 @@ def roofs_frame(records: Iterable[RoofRecord]) -> pd.DataFrame:
         us = statistics.median(record["us"])
         unit = "GB/s" if name in BANDWIDTHS else "GFLOP/s"
         rows[name] = (record["work"] / us / 1e3, unit) if record["work"] else (us, "µs")
-    return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="roof"), ["value", "unit"])
+    frame = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="roof"), ["value", "unit"])
+    return frame.assign(lower_bound=frame.index.isin(TENSOR_ROOFS) & (arch >= BLACKWELL))
 
 
-def rows_frame(
-    entries: Iterable[Entry], roofs: Mapping[str, float], cache_bytes: int
-) -> pd.DataFrame:
+def rows_frame(entries: Iterable[Entry], roofs: pd.DataFrame, cache_bytes: int) -> pd.DataFrame:
     """Where sweeps overlap, the later row stands, in its own sweep's place."""
+    values = roofs["value"].to_dict()
     rows: dict[tuple[str, ...], dict[str, Any]] = {}
     for entry in entries:
         for variant in entry.variants:
             for mode in entry.modes:
                 row = _row(entry, variant, mode)
                 if row["status"] == "ok":
-                    row |= _against_roofs(row, entry.unit(variant), roofs, cache_bytes)
+                    row |= _against_roofs(row, entry.unit(variant), values, cache_bytes)
                 key = entry.problem, entry.text, variant, mode
                 rows.pop(key, None)
                 rows[key] = row
@@ -60,6 +63,7 @@ def rows_frame(
     for name in (*KEY, *TEXTS):  # Even an empty column must be text, to be added to others.
         frame[name] = frame[name].astype(object).where(frame[name].notna(), "").astype(str)
     frame[FLAGS] = frame[FLAGS].eq(True)
+    frame["above_roof"] &= ~frame["roof"].isin(roofs.index[roofs["lower_bound"]])
     return frame.astype(dict.fromkeys(NUMBERS, float))
 
 

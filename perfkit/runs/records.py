@@ -203,6 +203,7 @@ class ConditionsRecord(CaseKey):
     throttled: NotRequired[list[str]]
     others: NotRequired[Count | None]
     sm_mhz: NotRequired[Count | None]
+    unseen: NotRequired[str | None]
 
 
 class TracedLaunch(TypedDict):

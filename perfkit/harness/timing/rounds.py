@@ -235,6 +235,7 @@ class Rounds:
             "throttled": sorted({why for each in conditions for why in each.get("throttled", ())}),
             "others": max(others, default=None),
             "sm_mhz": min(clocks, default=None),
+            "unseen": next(filter(None, (each.get("unseen") for each in conditions)), None),
         }
 
 
