@@ -21,5 +21,7 @@ SHAPES = {
     "quantize_q8": [{"k": 256}],
     "gemm_i8_dequant": [{"m": 24, "n": 16, "k": 2048}],
     "decode_step": [{"n": 32, "k": 256, "width": 32, "pairs": 2}],
+    "decode_attention": [{"context": 20, "heads": 2, "kv_heads": 1, "head_size": 64}],
+    "decode_token": [{"context": 20}],
     "walk_on_spheres": [{"walks": 256, "epsilon": 0.05, "cap": 32}],
 }

@@ -28,6 +28,8 @@ CONFIGURATIONS = {
     "two launches over several tiles": ((1, 2408), ("aligned", 128, 1, 64), {"launch": "second"}),
     "staged": ((37, 13), ("staged", 2, 8, 32), {}),
     "staged single columns": ((35, 1), ("staged", 1, 1, 32), {}),
+    "packed": ((301, 3), ("packed", 1, 3, 32), {}),
+    "packed single columns": ((24, 1), ("packed", 1, 1, 32), {}),
 }
 
 

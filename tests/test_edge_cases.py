@@ -6,11 +6,13 @@ import weakref
 import numpy as np
 import pytest
 from edge_checks import SHAPES
+from token_checks import transformer
 from toys import add, double, doubling, on_cpu, row
 
 import perfkit as pk
 from perfkit import catalog
 from perfkit.harness.check.case import Case
+from perfkit.kernels import decode_token
 
 ranged = dataclasses.replace(doubling, edge_cases={"large": lambda x: {"x": 1e6 * x}})
 
@@ -221,7 +223,8 @@ def test_known_range_bugs_fail_the_built_in_problems(name, edge, wrong):
 
 @pytest.mark.parametrize("name", catalog.names())
 def test_every_built_in_problem_has_edge_cases_that_its_eager_peers_pass(name):
-    problem, variants = pk.builtin(name)
+    is_whole_model = name == "decode_token"
+    problem, variants = decode_token.of_model(transformer()) if is_whole_model else pk.builtin(name)
     case = Case(problem, SHAPES[name][0], seed=0)
     assert problem.edge_cases
     assert not any(case.has_inputs_of(case.edge_case(edge)) for edge in problem.edge_cases)

@@ -33,7 +33,7 @@ def test_every_shape_gets_a_valid_configuration(rows, cols, dtype, card, gap, da
     weights = data.draw(st.sampled_from([[], [placeholder(cols, dtype=dtype)]]))
     with mock.patch.multiple(driver, arch=lambda: arch, processors=lambda: sms):
         configs = (
-            launch_rule.for_reduction(x),
+            launch_rule.for_reduction(x, placeholder(rows, dtype=dtype)),
             launch_rule.for_rewriting(x, out, *weights, pdl=False),
         )
         for config in configs:
@@ -45,6 +45,8 @@ def test_every_shape_gets_a_valid_configuration(rows, cols, dtype, card, gap, da
             assert out is not x or (config.spread == 1 and config.launch == "only")
             if config.layout == "staged":
                 assert x.dense and at_once * cols * x.dtype.itemsize <= tiling.STAGE_BYTES
+            if config.layout == "packed":
+                assert x.dense and config.vectors_per_thread == cols
             if config.launch != "only":
                 # Every block's mailbox has a slot for each block, and lies within the row.
                 assert config.blocks_per_row <= config.threads

@@ -26,7 +26,7 @@ def configuration(name, x, out, layout, per_thread, threads):
         if (per_thread, threads) != (1, 128):
             return None
         if reduces:
-            return launch_rule.for_reduction(x)
+            return launch_rule.for_reduction(x, out)
         return launch_rule.for_rewriting(x, out, *weights, pdl=False)
     layout = tiling.widest_layout(x) if layout == "vectors" else layout
     width = tiling.width_of(x.dtype.name, layout)

@@ -45,7 +45,7 @@ problem = Problem(
 @specialized
 def gated(op: str, pdl: bool, tile: elementwise.Tile) -> Kernel:
     kernel = elementwise.gate_kernel(unary.FUNCTIONS[op], tile, pdl)
-    return Kernel(kernel.fn, kernel.threads, min_arch=80, pdl=pdl)
+    return Kernel(kernel.fn, kernel.threads, pdl=pdl)
 
 
 def plan(gate: View, up: View, out: View, op: str, pdl: bool) -> Launch:

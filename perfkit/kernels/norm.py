@@ -92,7 +92,7 @@ def norm(op: str, rank: int, config: Tiling, pdl: bool) -> Kernel:
         operation(source, target, cursor, (x, inverse_cols, eps))
 
     # fmt: on
-    return Kernel(kernel, config.threads, min_arch=80, pdl=pdl)
+    return Kernel(kernel, config.threads, pdl=pdl)
 
 
 def tiling(cols: int, width: int) -> Tiling:

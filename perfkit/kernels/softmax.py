@@ -99,7 +99,7 @@ def three_passes(dtype: str, threads: int) -> Kernel:
         for col in range(ptx.thread(), cols, threads):
             store(out, target + col, ptx.exp(load(x, source + col) - top) / total)
 
-    return Kernel(kernel, threads, min_arch=80)
+    return Kernel(kernel, threads, min_arch=typed.min_arch(dtype))
 
 
 @device_function
@@ -222,7 +222,7 @@ def online_softmax(config: Tiling, pdl: bool) -> Kernel:
     ) -> None:
         run(x, out, (rows, cols, x_pitch, out_pitch, at_once), ())
 
-    return row_kernels.kernel(kernel, config, pdl, min_arch=80)
+    return row_kernels.kernel(kernel, config, pdl)
 
 
 def launches(x: View, out: View, config: Tiling, pdl: bool = False) -> list[Launch]:

@@ -113,7 +113,7 @@ def apply(op: str, width: int, pdl: bool) -> Kernel:
                 values[i] = function(values[i])
             store(out, first, values, 0)
 
-    return Kernel(kernel, THREADS, min_arch=80, pdl=pdl)
+    return Kernel(kernel, THREADS, pdl=pdl)
 
 
 def plan(x: View, out: View, op: str, pdl: bool) -> Launch:

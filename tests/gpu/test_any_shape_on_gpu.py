@@ -1,8 +1,10 @@
 """The row kernels in each kind of configuration, and at the shapes where the rule picks each."""
 
+import dataclasses
+
 import numpy as np
 import pytest
-from kernel_checks import ROW_PROBLEMS, check
+from kernel_checks import ROW_PROBLEMS, answer, check, special_inputs
 from layout_checks import CONFIGURATIONS, check_configuration, guarded, read_back
 
 import perfkit as pk
@@ -10,6 +12,7 @@ from perfkit import driver
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.judge import judge
 from perfkit.kernels import softmax
+from perfkit.lang import compiler
 
 pytestmark = pytest.mark.gpu
 
@@ -57,4 +60,31 @@ def test_two_launches_take_nan_and_masks_and_follow_each_other(variant):
 def test_a_16_bit_gate_has_one_launch_for_its_tail_too(name):
     shape = {"n": 100_003, "dtype": "bfloat16"}
     assert len(pk.builtin(name)[1]["tuned"].kernels(**shape)) == 1
+    check(name, "tuned", shape)
+
+
+@pytest.mark.parametrize("name", ["softmax", "row_max"])
+def test_the_instructions_for_sm_75_give_the_same_bits(name, monkeypatch):
+    """Their PTX is assembled for this card, since it may not be an sm_75."""
+    inputs = special_inputs(name, 1028)
+    variant = pk.builtin(name)[1]["tuned"]
+    shape = (9, 1028) if name == "softmax" else (9,)
+    usual = answer(variant, inputs, shape)
+    (kernel,) = variant.kernels(rows=9, cols=1028)
+    older, arch = kernel.compile(75), driver.arch()
+    assert "max.NaN" not in older.ptx and "redux" not in older.ptx
+    cubin, _ = compiler._assemble(older.ptx, f"sm_{arch}")
+    monkeypatch.setattr(kernel, "artifacts", {arch: dataclasses.replace(older, cubin=cubin)})
+    monkeypatch.setattr(kernel, "_functions", {})
+    np.testing.assert_array_equal(answer(variant, inputs, shape), usual)
+    assert kernel._functions
+
+
+@pytest.mark.parametrize(
+    ("name", "cols", "dtype"),
+    [("row_sum", 3, "float16"), ("softmax", 2, "float32"), ("rms_norm", 1, "bfloat16")],
+)
+def test_very_many_very_short_rows(name, cols, dtype):
+    shape = {"rows": 300_007, "cols": cols, "dtype": dtype}
+    assert "packed" in pk.builtin(name)[1]["tuned"].kernels(**shape)[0].name
     check(name, "tuned", shape)

@@ -8,11 +8,12 @@ import perfkit as pk
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.judge import Fault, judge
 
-# The simulator runs one launch at a time, and would take minutes for the tuned GEMM and MoE layer.
+# The simulator runs one launch at a time, and would take minutes for the largest kernels.
 CHOSEN = {"scale": "prebound", "quantize_q8": "wide_loads", "walk_on_spheres": "while_loop"}
 CHOSEN |= {"norm_mul": "fused", "moe_group": "counting", "moe_combine": "fused"}
 CHOSEN |= {"decode_step": "fused_chain"}
-NAMES = [name for name in SHAPES if name not in ("all_reduce", "gemm_i8_dequant", "moe_layer")]
+LEFT_OUT = ("all_reduce", "gemm_i8_dequant", "moe_layer", "decode_token")
+NAMES = [name for name in SHAPES if name not in LEFT_OUT]
 
 
 def check(variant, case):

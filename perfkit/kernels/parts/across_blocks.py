@@ -35,7 +35,8 @@ def shared_bytes(blocks: int) -> int:
 
 
 @device_function
-def _mbarrier() -> int:
+def shared_address() -> int:
+    """The start of the dynamic shared memory."""
     return ptx.cvta_shared(cuda.shared.array(0, u8, alignment=16), 0)
 
 
@@ -69,13 +70,13 @@ def all_gather(config: Tiling) -> AllGather:
 
     @device_function
     def slot(i: int, rank: int) -> int:
-        return _mbarrier() + MBARRIER_BYTES + 4 * (i * blocks + rank)
+        return shared_address() + MBARRIER_BYTES + 4 * (i * blocks + rank)
 
     @device_function
     def init_cluster() -> None:
         if ptx.thread() == 0:
-            ptx.mbarrier_init(_mbarrier(), 1)
-            ptx.mbarrier_arrive_expect_tx(_mbarrier(), SLOT_BYTES * blocks)
+            ptx.mbarrier_init(shared_address(), 1)
+            ptx.mbarrier_arrive_expect_tx(shared_address(), SLOT_BYTES * blocks)
         ptx.barrier_cluster_arrive()
 
     @device_function
@@ -83,9 +84,9 @@ def all_gather(config: Tiling) -> AllGather:
         rank = ptx.block() & (blocks - 1)
         ptx.barrier_cluster_wait()  # Every mbarrier is initialised before any block sends to it.
         if ptx.thread() < blocks:
-            ptx.st_async_f32(ptx.thread(), slot(0, rank), first, _mbarrier())
-            ptx.st_async_f32(ptx.thread(), slot(1, rank), second, _mbarrier())
-        ptx.mbarrier_wait_cluster(_mbarrier(), 0)
+            ptx.st_async_f32(ptx.thread(), slot(0, rank), first, shared_address())
+            ptx.st_async_f32(ptx.thread(), slot(1, rank), second, shared_address())
+        ptx.mbarrier_wait_cluster(shared_address(), 0)
 
     @device_function
     def mailbox_slot(target: Row, cursor: Cursor, receiver: int, sender: int) -> int:
@@ -120,7 +121,9 @@ def all_gather(config: Tiling) -> AllGather:
 def row_reduce(operation: Operation, config: Tiling) -> DeviceFunction:
     """Like `block_reduce`, for threads that may span several blocks. It also takes the output."""
     blocks = config.blocks_per_row
-    within_block = reductions.block_reduce(operation, config.threads_per_row // blocks)
+    # Rows are spread only where SMs would idle, so latency counts and instructions do not.
+    few_warps = reductions.FEW_WARPS * (2 if config.spread > 1 else 1)
+    within_block = reductions.block_reduce(operation, config.threads_per_row // blocks, few_warps)
     _, exchange, parts, received = all_gather(config)
     combine = reductions.combiner(operation)
     across_lanes = reductions.warp_reduce(operation, blocks)

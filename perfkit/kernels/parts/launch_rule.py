@@ -4,6 +4,7 @@ The thresholds were tuned on an H200. `tools/tune_rows.py` shows what the rule g
 
 | rows | who takes one | why |
 | --- | --- | --- |
+| of a few elements, and very many | a thread takes several | Few blocks have to start. |
 | ragged, and short or few | a few threads, by elements | Head and tail would be most of the work. |
 | ragged, short and very many | the same, in shared memory | Global accesses stay 16 bytes wide. |
 | up to 2,048 vectors | a part of a warp, a warp or a block | The row stays in registers. |
@@ -35,8 +36,11 @@ LARGE_BYTES = 2 << 20
 # From this many elements on, ragged rows are staged up to these widths, by the elements' size.
 STAGED_ELEMENTS = 4_000_000
 STAGED_COLS = {4: 19, 2: 95}
-# Rows of one or two elements are staged sooner: from this many rows on.
-STAGED_TINY_ROWS = 750_000
+# From this many rows on, they are packed up to these widths. A thread's vectors lie side by side,
+# so with several of them its stores are poorly coalesced.
+PACKED_ROWS = 1 << 17
+PACKED_COLS_REDUCED = 4
+PACKED_COLS_REWRITTEN = 2
 # The card starts only about two blocks a nanosecond, so beyond this many they are made larger.
 MANY_BLOCKS = 512
 # Up to this many rows are few: each is better off with a cluster than with a block.
@@ -47,8 +51,10 @@ BLOCK_VECTORS = 2048
 TWO_LAUNCH_ROWS = 3
 
 
-def for_reduction(x: View) -> Tiling:
+def for_reduction(x: View, out: View) -> Tiling:
     """For an operation that gives one value for each row."""
+    if _packs(x, out, PACKED_COLS_REDUCED):
+        return _packed(x)
     layout = tiling.widest_layout(x)
     # Nothing is written by elements, so staging pays only later, and only for short rows.
     if _is_short(x) and _stages(layout, 2 * STAGED_ELEMENTS, x):
@@ -80,6 +86,8 @@ def _reducing_blocks(rows: int, vectors: int) -> tuple[int, int]:
 
 def for_rewriting(x: View, out: View, *weights: View, pdl: bool) -> Tiling:
     """For an operation that reduces each row, and then writes a row of the same length."""
+    if _packs(x, out, PACKED_COLS_REWRITTEN):
+        return _packed(x)
     layout = tiling.widest_layout(x, out, *weights)
     if _stages(layout, STAGED_ELEMENTS, x, out):
         return _staged(x)
@@ -146,10 +154,19 @@ def _is_short(x: View) -> bool:
     return x.shape[1] < SHORT_VECTORS * typed.vector_width(x.dtype.name)
 
 
-def _stages(layout: Layout, least_elements: int, x: View, *others: View) -> bool:
+def _packs(x: View, out: View, max_cols: int) -> bool:
     rows, cols = x.shape
-    has_enough = x.size >= least_elements or (cols in (1, 2) and rows >= STAGED_TINY_ROWS)
-    pays_off = has_enough and cols <= STAGED_COLS[x.dtype.itemsize]
+    is_part_of_vector = 0 < cols < typed.vector_width(x.dtype.name)
+    pays_off = is_part_of_vector and cols <= max_cols and rows >= PACKED_ROWS
+    return pays_off and tiling.are_flat(x, out)
+
+
+def _packed(x: View) -> Tiling:
+    return tiling.fitted_to(Tiling(x.dtype.name, "packed", 1, x.shape[1], threads=128), x)
+
+
+def _stages(layout: Layout, least_elements: int, x: View, *others: View) -> bool:
+    pays_off = x.size >= least_elements and x.shape[1] <= STAGED_COLS[x.dtype.itemsize]
     return layout != "aligned" and pays_off and tiling.can_stage(x, *others)
 
 

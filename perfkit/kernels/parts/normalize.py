@@ -59,10 +59,10 @@ def operation(config: Tiling, norm: str, weighted: bool) -> DeviceFunction:
     is_rms = norm == "rms"
     words, fetch, unpack, _, _ = rowwise.access(config)
     _, fetch_own, _, _, store = rowwise.access(config, own_share=True)
-    fetch_weights = rowwise.access(config, own_share=True, weights=True).fetch
+    _, fetch_weights, unpack_weights, _, _ = rowwise.access(config, own_share=True, weights=True)
     # Every load of the weights fills one of these registers.
     words_per_load = 1 if config.layout in ("scalar", "ragged") else 4
-    hides_latency = weighted and config.layout != "staged"
+    hides_latency = weighted and config.layout not in ("staged", "packed")
     squares_of = sum_of_squares(count)
     row_sum = across_blocks.row_reduce("sum", config)
 
@@ -97,7 +97,7 @@ def operation(config: Tiling, norm: str, weighted: bool) -> DeviceFunction:
             scale = ptx.reciprocal(ptx.maximum(ptx.sqrt(squares), eps))
         while True:
             if weighted:
-                unpack(weights, raw_weights)
+                unpack_weights(weights, raw_weights)
             for i in range(count):
                 values[i] = values[i] * scale * weights[i] if weighted else values[i] * scale
             store(target, cursor, done, values)

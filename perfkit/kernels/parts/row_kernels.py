@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from perfkit.driver.views import View
-from perfkit.kernels.parts import across_blocks, operands, rowwise, typed
+from perfkit.kernels.parts import across_blocks, operands, packed_rows, rowwise, typed
 from perfkit.kernels.parts.rowwise import Cursor, Row
 from perfkit.kernels.parts.tiling import MAX_THREADS, STAGE_BYTES, WAVE_BYTES, Tiling
 from perfkit.lang import (
@@ -40,6 +40,8 @@ def over_rows(
     """
     if config.layout == "staged":
         return _through_shared_memory(config, operation, pdl, reduces)
+    if config.layout == "packed":
+        return packed_rows.in_registers(config, operation, pdl, reduces)
     place = rowwise.placement(config)
     make_cursor = rowwise.cursor_maker(config)
     wait = pdl_wait(config, pdl)
@@ -184,7 +186,7 @@ def _through_shared_memory(
     return run
 
 
-def kernel(fn: Callable[..., None], config: Tiling, pdl: bool, min_arch: int = 75) -> Kernel:
+def kernel(fn: Callable[..., None], config: Tiling, pdl: bool) -> Kernel:
     """Makes a kernel of `fn`, with the launch settings that `over_rows` needs."""
     staged = config.layout == "staged"
     # Left alone, such kernels take over 64 registers, and too few warps then fit on an SM.
@@ -192,7 +194,7 @@ def kernel(fn: Callable[..., None], config: Tiling, pdl: bool, min_arch: int = 7
     return Kernel(
         fn,
         config.threads,
-        min_arch=max(min_arch, typed.min_arch(config.dtype), 80 if staged else 0),
+        min_arch=80 if staged else typed.min_arch(config.dtype),
         min_blocks_per_sm=MAX_THREADS // config.threads if needs_cap else None,
         shared_bytes=STAGE_BYTES if staged else across_blocks.shared_bytes(config.blocks_per_row),
         pdl=pdl,

@@ -54,7 +54,7 @@ def row_reduce(operation: Operation, config: Tiling, pdl: bool) -> Kernel:
     thread_reduce = reductions.thread_reduce(operation, count)
     threads_reduce = across_blocks.row_reduce(operation, config)
     load = rowwise.access(config, neutral).load
-    store = typed.element_store(config.dtype)
+    store = typed.element_store(config.dtype, in_registers=config.layout == "packed")
 
     @device_function
     def reduce(source: Row, target: Row, cursor: Cursor, extras: tuple[()]) -> None:
@@ -78,7 +78,7 @@ def row_reduce(operation: Operation, config: Tiling, pdl: bool) -> Kernel:
     ) -> None:
         run(x, out, (rows, cols, x_pitch, out_pitch, at_once), ())
 
-    return row_kernels.kernel(kernel, config, pdl, min_arch=80 if operation == "max" else 75)
+    return row_kernels.kernel(kernel, config, pdl)
 
 
 def launches(
@@ -96,7 +96,7 @@ def checked(x: View, out: View) -> tuple[View, View]:
 
 def fitted(operation: Operation, x: View, out: View, pdl: bool) -> list[Launch]:
     x, out = checked(x, out)
-    return launches(operation, x, out, launch_rule.for_reduction(x), pdl)
+    return launches(operation, x, out, launch_rule.for_reduction(x, out), pdl)
 
 
 def plain(operation: Operation, x: View, out: View, wide: bool) -> list[Launch]:

@@ -106,6 +106,8 @@ def access(
         space = "global.L1::no_allocate"
     aligned = not (weights and config.layout == "ragged")
     vector = typed.access(config.dtype, config.width, fill, space, aligned)
+    if config.layout == "packed" and not weights:
+        vector = typed.register_access()
     _, load_vector, unpack_vector, store_vector = vector
     vectors = config.vectors_per_thread
     width = config.width

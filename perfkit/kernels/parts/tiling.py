@@ -14,7 +14,8 @@ from perfkit.lang.vectors import WAVE_FLOATS
 # ragged: the aligned middle of a row is moved in vectors, and its head and tail by elements.
 # scalar: every access moves one element.
 # staged: a block copies many short rows to shared memory in vectors, and works on them there.
-Layout = Literal["full", "aligned", "ragged", "scalar", "staged"]
+# packed: a thread moves several very short rows in vectors, and works on them in its registers.
+Layout = Literal["full", "aligned", "ragged", "scalar", "staged", "packed"]
 
 MAX_THREADS = 1024
 # A block stages at most this many bytes.
@@ -96,6 +97,8 @@ class Tiling(NamedTuple):
 
     def rows_at_once(self, rows: int, cols: int) -> int:
         """A block's rows. It stages as many as fit, unless an SM would get under four blocks."""
+        if self.layout == "packed":
+            return self.threads * typed.vector_width(self.dtype)
         if self.layout != "staged":
             return self.rows_per_block
         fitting = STAGE_BYTES // (cols * typed.size_of(self.dtype))
@@ -107,7 +110,7 @@ class Tiling(NamedTuple):
 
 
 def width_of(dtype: str, layout: Layout) -> int:
-    return 1 if layout in ("scalar", "staged") else typed.vector_width(dtype)
+    return 1 if layout in ("scalar", "staged", "packed") else typed.vector_width(dtype)
 
 
 def power_of_two(least: int) -> int:
@@ -126,9 +129,13 @@ def widest_layout(*views: View) -> Layout:
     return "ragged" if len(alignments) == 1 else "scalar"
 
 
+def are_flat(*views: View) -> bool:
+    """Whether these can be moved in vectors that take no notice of their rows."""
+    return all(each.dense and each.address % 16 == 0 for each in views)
+
+
 def can_stage(*views: View) -> bool:
-    matrices = [view for view in views if len(view.shape) == 2]
-    return driver.arch() >= 80 and all(each.dense and each.address % 16 == 0 for each in matrices)
+    return driver.arch() >= 80 and are_flat(*(view for view in views if len(view.shape) == 2))
 
 
 def fitted_to(config: Tiling, *views: View) -> Tiling:
@@ -139,7 +146,7 @@ def fitted_to(config: Tiling, *views: View) -> Tiling:
     in_vectors = cols // config.width * config.width
     whole_tiles = cols == config.tile_width and rows % config.rows_per_block == 0
     is_full = config.layout == "aligned" and whole_tiles and all(view.dense for view in views)
-    many = x.size * x.dtype.itemsize > WAVE_BYTES and config.layout != "staged"
+    many = x.size * x.dtype.itemsize > WAVE_BYTES and config.layout not in ("staged", "packed")
     return config._replace(
         layout="full" if is_full else config.layout,
         one_tile=in_vectors <= config.tile_width,

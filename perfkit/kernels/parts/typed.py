@@ -93,6 +93,21 @@ def access(
     return Access(4, load, unpack, store)
 
 
+@device_function
+def _load_register(raw: LocalArray, slot: int, x: LocalArray, index: int, inside: bool) -> None:
+    raw[slot] = ptx.as_word(x[index])
+
+
+@device_function
+def _store_register(out: LocalArray, index: int, values: LocalArray, slot: int, _: bool) -> None:
+    out[index] = values[slot]
+
+
+def register_access() -> Access:
+    """For elements that lie in a local array of floats already. All of them must be `inside`."""
+    return Access(1, _load_register, access("float32", 1).unpack, _store_register)
+
+
 def _conversions(dtype: str, per_word: int) -> tuple[DeviceFunction, DeviceFunction]:
     """Returns functions that unpack and pack word `at`, which holds `per_word` elements."""
     if dtype == "float32":
@@ -125,9 +140,9 @@ def _conversions(dtype: str, per_word: int) -> tuple[DeviceFunction, DeviceFunct
 
 
 @functools.cache
-def element_store(dtype: str) -> DeviceFunction:
+def element_store(dtype: str, in_registers: bool = False) -> DeviceFunction:
     """The function rounds and stores a single value."""
-    store = access(dtype, 1).store
+    store = (register_access() if in_registers else access(dtype, 1)).store
 
     @device_function
     def store_value(out: Pointer, index: int, value: float) -> None:
