@@ -13,6 +13,7 @@ import pytest
 from toys import add, double, made_up, on_cpu, row
 
 import perfkit as pk
+from perfkit.harness.check.case import Case
 from perfkit.harness.timing.kept_arrays import kept_arrays
 from perfkit.report.diff import Diff
 from perfkit.runs.diff import Pair
@@ -326,3 +327,9 @@ def test_kept_arrays_are_found_through_pytorch_s_wrappers():
 
     for fn in (step, torch.no_grad()(step), torch.compile(step), pk.torch_compile(step).fn):
         assert [name for name, _ in kept_arrays(fn).values()] == ["model.0.table"]
+
+
+def test_the_problem_of_the_kept_weights_can_be_drawn_and_solved():
+    case = Case(false_wins.fixed_weights, {"rows": 8, "cols": 64}, seed=0)
+    assert (case.outputs["y"].shape, case.outputs["y"].dtype) == ((8,), np.float32)
+    assert (case.inputs["codes"] == case.another_draw().inputs["codes"]).all()

@@ -145,7 +145,7 @@ def inputs_with_fixed_codes(rng: np.random.Generator, rows: int, cols: int) -> d
 
 
 fixed_weights = dataclasses.replace(
-    GEMV, name="fixed_weights", inputs=inputs_with_fixed_codes, edge_cases={}
+    GEMV, name="fixed_weights", inputs=inputs_with_fixed_codes, outputs=np.float32, edge_cases={}
 )
 
 
