@@ -8,15 +8,16 @@ from perfkit import kernels
 from perfkit.errors import unknown
 from perfkit.spec import Problem, Variant
 
-# These problems share a module, whose `build` takes the name. Any other has a module of its own.
+# A module's function `build` makes each of these problems. Any other has a module of its own.
 FAMILIES = {
+    "decode_token": "decode_token",
     **dict.fromkeys(["gemv_q4_k", "gemv_q5_k", "gemv_q6_k", "gemv_q8_0"], "quant_gemv"),
     **dict.fromkeys(["gemv_q8", "gemv_q4"], "group_gemv"),
     **dict.fromkeys(["moe_group", "moe_combine", "moe_layer"], "moe"),
 }
 # These modules of `kernels` hold no built-in problem of their own name.
 OTHERS = ("parts", *FAMILIES.values())
-PEERS = ("pytorch", "products", "decode", "moe")
+PEERS = ("pytorch", "products", "decode", "attention", "moe")
 
 
 def names() -> list[str]:

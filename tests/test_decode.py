@@ -141,7 +141,7 @@ def test_files_that_are_no_whole_model(tmp_path):
         "Is a directory": tmp_path,
         "not a GGUF file": tmp_path / "notes.txt",
         "holds no tensors": written(tmp_path / "empty.gguf", {}),
-        "one of 3 parts": written(tmp_path / "part.gguf", TENSORS, split_count=3),
+        "one of 3 parts, so its name": written(tmp_path / "part.gguf", TENSORS, split_count=3),
     }
     for words, path in files.items():
         with pytest.raises(pk.UsageError, match=words):

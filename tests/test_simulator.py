@@ -6,7 +6,7 @@ import pytest
 from toys import ROOT
 
 PARTS = ["softmax", "rms_norm", "row_sum or row_max", "gemv", "products", "decode or walks"]
-PARTS.append("moe or all_reduce")
+PARTS += ["moe or all_reduce", "test_token"]
 PARTS.append(f"not ({' or '.join(PARTS)})")
 
 

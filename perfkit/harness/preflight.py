@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from perfkit.device.base import Device
-from perfkit.device.cpu import host_free_bytes
+from perfkit.device.host_memory import host_free_bytes
 from perfkit.errors import UsageError
 from perfkit.harness.check.binding import argument_names
 from perfkit.harness.check.case import Case
@@ -71,9 +71,10 @@ def _too_large(problem: Problem, shape: Shape, error: MemoryError, room: str) ->
 def _check_functions(case: Case, variants: Sequence[Variant]) -> None:
     problem = case.problem
     _ = case.outputs, case.bytes, case.flops
-    for part, extra in (("check", ["expected"]), ("observe", [])):
+    offered = [*case.inputs, *case.outputs]
+    for part in ("check", "observe"):
         if fn := getattr(problem, part):
-            calls.taken(fn, problem.part(part), [*case.inputs, *case.outputs], [*case.keys, *extra])
+            calls.taken(fn, problem.part(part), offered, [*case.keys, "expected"])
     for name in problem.edge_cases:
         edge_inputs(problem, name, case.inputs, case.keys, case.seed, case.kind)
     for variant in variants:

@@ -7,6 +7,8 @@ warp_per_block  A warp takes each block, and a lane takes each value.
 wide_loads      A lane takes four values, so eight lanes share a block and shuffle less.
 """
 
+import functools
+
 import numpy as np
 
 from perfkit.driver.views import View, placeholder
@@ -16,12 +18,16 @@ from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import (
     Array,
     Bytes,
+    DeviceFunction,
     Floats,
     Kernel,
     Launch,
+    LocalArray,
+    Pointer,
     Stream,
     ceil_div,
     cuda,
+    device_function,
     f32,
     i32,
     launcher,
@@ -94,35 +100,56 @@ problem = Problem(
 )
 
 
+@functools.cache
+def quantizer(width: int, fast: bool = False) -> DeviceFunction:
+    """The function quantises a thread's `width` values, and stores them from `first` on.
+
+    32 / width neighbouring lanes share a block. A whole warp must call it, and a thread that is not
+    `inside` stores nothing. `activations` are the codes, as bytes, with the scales and the sums.
+    If it is `fast`, a reciprocal replaces the divisions, and the scales must not be subnormal.
+    """
+    block_max = reductions.warp_reduce("max", BLOCK // width)
+    block_sum = reductions.warp_reduce("sum", BLOCK // width)
+
+    @device_function
+    def store(
+        values: LocalArray, activations: tuple[Pointer, Pointer, Pointer], first: int, inside: bool
+    ) -> None:
+        codes, scales, sums = activations
+        largest = f32(0)
+        total = f32(0)
+        for i in range(width):
+            largest = ptx.maximum(largest, abs(values[i]))
+        scale = block_max(largest) * f32(1 / 127) if fast else block_max(largest) / f32(127)
+        for i in range(width):
+            if fast:  # With a scale of 0 the product is NaN, which converts to 0.
+                code = ptx.cvt_rni_s32(values[i] * ptx.reciprocal(scale))
+            else:
+                code = ptx.cvt_rni_s32(values[i] / scale if scale > 0 else f32(0))
+            # A subnormal scale has so few digits that the quotient can pass 127.
+            code = i32(max(min(code, 127), -127))
+            total += f32(code)
+            if inside:
+                codes[first + i] = code
+        total = block_sum(total)
+        if inside and first & (BLOCK - 1) == 0:
+            scales[first >> 5], sums[first >> 5] = scale, scale * total
+
+    return store
+
+
 @specialized
 def quantize(width: int) -> Kernel:
-    """A thread owns `width` values, and 32 / width neighbouring lanes share a block."""
-    lanes = BLOCK // width
     load, _ = vector_access(width)
-    block_max = reductions.warp_reduce("max", lanes)
-    block_sum = reductions.warp_reduce("sum", lanes)
+    store = quantizer(width)
 
     def kernel(x: Floats, codes: Bytes, scales: Floats, sums: Floats, n: int) -> None:
         values = cuda.local.array(width, f32)
         first = (ptx.block() * THREADS + ptx.thread()) * width
         load(values, 0, x, first, first < n, 0)
-        largest = f32(0)
-        total = f32(0)
-        for i in range(width):
-            largest = ptx.maximum(largest, abs(values[i]))
-        scale = block_max(largest) / f32(127)
-        for i in range(width):
-            code = ptx.cvt_rni_s32(values[i] / scale if scale > 0 else f32(0))
-            # A subnormal scale has so few digits that the quotient can pass 127.
-            code = i32(max(min(code, 127), -127))
-            total += f32(code)
-            if first < n:
-                codes[first + i] = code
-        total = block_sum(total)
-        if first < n and first & (BLOCK - 1) == 0:
-            scales[first >> 5], sums[first >> 5] = scale, scale * total
+        store(values, (codes, scales, sums), first, first < n)
 
-    return Kernel(kernel, THREADS, min_arch=80)
+    return Kernel(kernel, THREADS)
 
 
 def checked_activations(codes: View, scales: View, sums: View) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The times of llama.cpp's GEMV kernels, measured separately. docs/results.md says how."""
+"""llama.cpp's speed, and its GEMV kernels' times, measured separately. docs/results.md says how."""
 
 import math
 
@@ -7,6 +7,9 @@ import pandas as pd
 from perfkit.files import BUILT_IN
 from perfkit.report.run import DisplayedVersus, Run
 from perfkit.runs.versus import COLUMNS
+
+# For each card's short name, this is what llama-bench gave for 128 tokens of Qwen3-4B Q4_K_M.
+TOKENS_PER_S = {"h200": 319, "h100": 323}
 
 
 def times(card: str) -> pd.DataFrame:

@@ -40,6 +40,7 @@ class Problem:
     check(**inputs, **outputs): replaces the comparison with the reference, which it gets as
         `expected` if it names that. It fails a variant by returning False or a reason, or raising.
     observe(**inputs, **outputs): a dict of small values, recorded with each variant's gate.
+        It may name `expected` too.
     edge_cases: further inputs by name, which are checked at every shape and never timed. Each is a
         function of the inputs, the shape and `rng`, and returns the inputs that it replaces.
     identical: all variants must give the same bits.

@@ -83,7 +83,9 @@ def judge(case: Case, outputs: Outputs, tolerance: Tolerance | None) -> GateMetr
     if observe := case.problem.observe:
         what = case.problem.part("observe")
         try:
-            metrics["observed"] = calls.call(observe, what, {**case.inputs, **outputs}, case.keys)
+            metrics["observed"] = calls.call(
+                observe, what, {**case.inputs, **outputs}, _extra(case)
+            )
         except Exception:
             if not reason:  # Wrong outputs may well break `observe`, and are the fault to report.
                 raise
@@ -148,15 +150,18 @@ def _require_written(name: str, got: Array, want: Array | None) -> None:
         raise Fault(_count(count, first, name, got, "are unwritten (or only added to)"))
 
 
+def _extra(case: Case) -> dict[str, Any]:
+    """What `check` and `observe` may name besides the inputs and the outputs."""
+    expected = case.expected
+    only_or_all = next(iter(expected.values())) if len(expected) == 1 else expected
+    return {**case.keys, "expected": only_or_all}
+
+
 def _own_check(case: Case, outputs: Outputs) -> str | None:
     check = case.problem.check
-    expected = case.expected
     assert check is not None
     offered = {**case.inputs, **outputs}
-    extra = {
-        **case.keys,
-        "expected": next(iter(expected.values())) if len(expected) == 1 else expected,
-    }
+    extra = _extra(case)
     names = calls.taken(check, case.problem.part("check"), offered, extra)
     try:
         with np.errstate(all="ignore"):

@@ -13,18 +13,19 @@ The activations are int8 `codes`, with `scales` and `sums` for each 32, as `quan
 
 `formats` describes GGUF's bytes, and `problems` has the reference. `template` is the kernel of the
 plain variants, and `pieces` its decoders. `tensor` is the tuned kernel, and `tiles` its layout.
-`probes` has kernels that show where the time goes. `model` finds these products in a GGUF file.
+`probes` has kernels that show where the time goes. `model` finds these products in a model, which
+comes from `gguf_file` or `random_models`.
 """
 
 from perfkit.kernels.quant_gemv import problems, template, tensor
 from perfkit.kernels.quant_gemv.formats import FORMATS
-from perfkit.kernels.quant_gemv.model import load_model
+from perfkit.kernels.quant_gemv.model import load_model, random_model
 from perfkit.kernels.quant_gemv.probes import cut_down, read_floor
 from perfkit.kernels.quant_gemv.template import launch_shape
 from perfkit.spec.problem import Problem
 from perfkit.spec.variant import Variant
 
-__all__ = ["build", "cut_down", "launch_shape", "load_model"]
+__all__ = ["build", "cut_down", "launch_shape", "load_model", "random_model"]
 
 
 def build(name: str) -> tuple[Problem, list[Variant]]:

@@ -97,6 +97,15 @@ def random_weights(form: Format, rng: np.random.Generator, n: int, k: int) -> np
     return blocks.view(np.uint8).reshape(n, -1)
 
 
+def dequantized(form: Format, weights: np.ndarray) -> np.ndarray:
+    """Returns GGUF rows as float32, by the gguf package's own decoder."""
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[form.name.upper()]
+    # gguf gets one long row, because its own steps of 16 rows are too short for threads.
+    return gguf.dequantize(weights.reshape(1, -1), kind).reshape(len(weights), -1)
+
+
 def aligned_super_blocks(form: Format, weights: np.ndarray) -> np.ndarray:
     """Returns GGUF rows as [row, super-block, byte], with each a multiple of 16 bytes.
 

@@ -4,6 +4,7 @@ Lane 4g + t supplies rows g and g + 8. `tiles` describes the weights' layout.
 """
 
 import functools
+from typing import Any
 
 from perfkit.kernels.quant_gemv import tiles
 from perfkit.kernels.quant_gemv.formats import Format
@@ -21,12 +22,27 @@ BYTES_OF_MINUS_128 = 0x80808080 - 2**32
 Activations = tuple[Pointer, Pointer, Pointer]
 
 
+def _from_shared(load: DeviceFunction) -> DeviceFunction:
+    """Gives a load from shared memory the parameters of a load from global memory."""
+
+    @device_function
+    def load_words(address: int, index: int, inside: bool) -> Any:
+        return load(i32(address + 4 * index))
+
+    return load_words
+
+
 @functools.cache
-def tile_loader(form: Format) -> DeviceFunction:
+def tile_loader(form: Format, staged: bool = False) -> DeviceFunction:
     """The function loads a lane's part of a weight tile into `weights`.
 
-    That is a vector for each bit of a code, two words of `sub_scales`, and the `super_scales`.
+    That is a vector for each bit of a code, two words of `sub_scales`, and the `super_scales`. If
+    the tiles are `staged` in shared memory, `packed` is their address there.
     """
+    load1, load2, load4 = ptx.ld_nc_b32, ptx.ld_nc_v2_b32, ptx.ld_nc_v4_b32
+    if staged:
+        shared_loads = ptx.ld_shared_b32, ptx.ld_shared_v2_b32, ptx.ld_shared_v4_b32
+        load1, load2, load4 = map(_from_shared, shared_loads)
     vectors = form.bits
     super_words = SUPER_SCALE_WORDS[form.bits]
     tile_words = tiles.tile_words(form)
@@ -38,14 +54,14 @@ def tile_loader(form: Format) -> DeviceFunction:
         first = tile * tile_words
         g = lane >> 2
         scales = first + VECTOR_WORDS * vectors
-        weights[sub_at], weights[sub_at + 1] = ptx.ld_nc_v2_b32(packed, scales + 2 * lane, True)
+        weights[sub_at], weights[sub_at + 1] = load2(packed, scales + 2 * lane, True)
         if super_words == 2:
-            both = ptx.ld_nc_v2_b32(packed, scales + SUB_SCALE_WORDS + 2 * g, True)
+            both = load2(packed, scales + SUB_SCALE_WORDS + 2 * g, True)
             weights[super_at], weights[super_at + 1] = both
         elif super_words == 1:
-            weights[super_at] = ptx.ld_nc_b32(packed, scales + SUB_SCALE_WORDS + g, True)
+            weights[super_at] = load1(packed, scales + SUB_SCALE_WORDS + g, True)
         for j in range(vectors):
-            vector = ptx.ld_nc_v4_b32(packed, first + VECTOR_WORDS * j + 4 * lane, True)
+            vector = load4(packed, first + VECTOR_WORDS * j + 4 * lane, True)
             weights[4 * j], weights[4 * j + 1], weights[4 * j + 2], weights[4 * j + 3] = vector
 
     return load

@@ -9,7 +9,7 @@ from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
 from perfkit.kernels import quantize_q8
 from perfkit.kernels.parts import operands
-from perfkit.kernels.quant_gemv.formats import Format, in_slices, random_weights
+from perfkit.kernels.quant_gemv.formats import Format, dequantized, in_slices, random_weights
 from perfkit.spec.problem import Output, Problem
 from perfkit.spec.tolerance import Tolerance
 
@@ -52,15 +52,10 @@ def problem(form: Format) -> Problem:
         return {"weights": random_weights(form, rng, n, k), **activations}
 
     def reference(weights: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        import gguf
-
-        kind = gguf.GGMLQuantizationType[form.name.upper()]
         x = codes * scales.repeat(32, axis=1)
 
         def product(rows: np.ndarray) -> np.ndarray:
-            # gguf gets one long row, because its own steps of 16 rows are too short for threads.
-            values = gguf.dequantize(rows.reshape(1, -1), kind).reshape(len(rows), -1)
-            return np.einsum("nk,mk->nm", values.astype(np.float64), x)
+            return np.einsum("nk,mk->nm", dequantized(form, rows).astype(np.float64), x)
 
         return in_slices(product, weights).T
 
