@@ -347,7 +347,7 @@ def test_committed_notebook_renders_with_no_gpu(name, tmp_path, monkeypatch, no_
     ],
 )
 def test_committed_notebook_survives_quick(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(project_with_a_recording(name, tmp_path))
+    monkeypatch.chdir(ROOT)
     assert main(["report", name, "--recorded", "--quick", "--out", str(tmp_path)]) == 0
 
 
@@ -373,24 +373,11 @@ def test_committed_notebook_survives_quick(name, tmp_path, monkeypatch):
 def test_committed_notebook_survives_rows_that_were_never_recorded(
     name, changes, tmp_path, monkeypatch
 ):
-    monkeypatch.chdir(project_with_a_recording(name, tmp_path))
+    monkeypatch.chdir(ROOT)
     flags = [word for change in changes for word in ("-p", change)]
     assert main(["report", name, "--recorded", "--out", str(tmp_path), *flags]) == 0
     for page in tmp_path.glob("reports/*/*.html"):
         assert "recording lacks" in page.read_text() and not sentences_without_data(page)
-
-
-def project_with_a_recording(name, folder):
-    """A study that has none yet gets another study's, which lacks all of its rows."""
-    if recordings.find(ROOT, name):
-        return ROOT
-    for source, target in [
-        (f"notebooks/{name}.ipynb", folder / f"project/notebooks/{name}.ipynb"),
-        ("data/h200/device.jsonl", folder / f"project/data/h200/{name}.jsonl"),
-    ]:
-        target.parent.mkdir(parents=True)
-        shutil.copy(ROOT / source, target)
-    return folder / "project"
 
 
 def sentences_without_data(page):

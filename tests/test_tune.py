@@ -20,10 +20,25 @@ from perfkit.project.configuration import RunConfiguration
 SHAPES = [{"n": 100}, {"n": 200}]
 
 
-def spin(us):
-    end = time.perf_counter() + us / 1e6
-    while time.perf_counter() < end:
-        pass
+class Clock:
+    """It stands in for the CPU's clock, so that the machine's load cannot change a winner."""
+
+    ns = 0
+
+
+@pytest.fixture(autouse=True)
+def made_up_clock(monkeypatch):
+    noise = np.random.default_rng(0)
+
+    def read():
+        Clock.ns += int(noise.integers(1000, 3000))
+        return Clock.ns
+
+    monkeypatch.setattr("time.perf_counter_ns", read)
+
+
+def spend(us):
+    Clock.ns += round(1000 * us)
 
 
 def tiled(x, out, tile, fault="none"):
@@ -36,7 +51,7 @@ def tiled(x, out, tile, fault="none"):
         return
     np.add(x, x, out=out)
     if fault == "none":
-        spin(400 * (1 + abs(tile - len(x) / 100)) * (1.5 if (tile, len(x)) == (2, 100) else 1))
+        spend(400 * (1 + abs(tile - len(x) / 100)) * (1.5 if (tile, len(x)) == (2, 100) else 1))
 
 
 def tune(space, variant=tiled, shapes=SHAPES, **options):
@@ -54,7 +69,7 @@ def test_each_shape_has_its_winner_and_one_is_best_over_all(tmp_path):
     run = pk.load(tmp_path / "run")
     best = run.best()
     assert best[["n", "tile"]].to_numpy().tolist() == [[100, 1], [200, 2]]
-    assert best["median_us"].tolist() == pytest.approx([400, 400], 0.3)
+    assert best["median_us"].tolist() == pytest.approx([400, 400], 0.01)
     assert re.search(r"tiled\(tile=1\) is best over all shapes.*% at n=200", repr(run))
     assert "Of 12 configurations, 12 were tried" in repr(run) and len(repr(run).splitlines()) < 16
     assert "dropped early" in row(run, "tiled(tile=9)").reason
@@ -119,7 +134,7 @@ def test_kernels_are_not_asked_for_where_the_constraint_bars_them(monkeypatch):
 
 def test_a_budget_samples_a_space_that_is_too_large():
     def wide(x, a, b, c):
-        spin(300)
+        spend(300)
         return x + x
 
     space = dict.fromkeys("abc", range(10**4))
@@ -214,7 +229,7 @@ def test_a_slow_first_configuration_does_not_spend_the_budget_many_times_over():
 
     def uneven(x, out, ms):
         calls.append(ms)
-        time.sleep(ms / 1e3)
+        spend(1000 * ms)
         np.add(x, x, out=out)
 
     run = tune({"ms": [100, 1]}, uneven, SHAPES[:1], rounds=100, budget_s=10)
@@ -309,7 +324,7 @@ def test_isolation_survives_a_configuration_that_crashes():
         ({"tile": [1]}, {"constraint": lambda tile: False}, "allows no configuration"),
         ({"tile": [1]}, {"constraint": lambda tyle: True}, "tyle"),
         ({"tile": [1]}, {"round": 3}, "Did you mean 'rounds'"),
-        ({"tile": [1]}, {"variant": [tiled, spin]}, "one variant"),
+        ({"tile": [1]}, {"variant": [tiled, spend]}, "one variant"),
     ],
 )
 def test_bad_input(space, options, words):

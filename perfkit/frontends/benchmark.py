@@ -13,6 +13,7 @@ from perfkit.frontends.positional import CALL, Positional, arguments_of, named_i
 from perfkit.harness.compare import compare
 from perfkit.report.run import Run
 from perfkit.spec import Adapter, Default, Problem, Tolerance, Variant, Variants, calls
+from perfkit.spec.shapes import rows_of
 from perfkit.spec.variant import checked_variants, flattened
 
 Shapes = Iterable[Mapping[str, object]] | None
@@ -95,7 +96,7 @@ def declare(
         require(shapes is None, "Ready tensors have their shape. With shapes=, pass a function.")
         shapes = [described(inputs, truth.fn)]
     keys = _Keys()
-    plain = keys.as_text([{}] if shapes is None else shapes)
+    plain = keys.as_text([{}] if shapes is None else rows_of(shapes))
     problem = Problem(
         name or first.name,
         _Inputs(inputs, truth.fn, keys),

@@ -20,7 +20,7 @@ from perfkit.harness.recorder import Recorder
 from perfkit.profile import names, ncu
 from perfkit.runs.entries import Entry, entries_of
 from perfkit.runs.records import Record, SourceLine, TracedLaunch
-from perfkit.spec import Explain, Options, Problem, Variant, with_defaults
+from perfkit.spec import Explain, Options, Problem, Shape, Variant, shape_text, with_defaults
 
 WAITING = "its kernels may wait for each other, and ncu runs them one at a time"
 DIFFERENT = "in the child process it launched other kernels than were timed, as autotuners may"
@@ -48,20 +48,22 @@ class Explaining:
         self._packed = isolation.pack(problem, sent, options) if sent else b""
         self._deadline = math.inf
 
-    def run(self, recorder: Recorder) -> None:
+    def run(self, recorder: Recorder, shapes: Sequence[Shape]) -> None:
         """Explains the timed rows of the sweep that `recorder` has just taken."""
         if not self._variants:
             return
         self._emit = recorder.emit
         self._deadline = time.monotonic() + self._settings.budget_s
         entries = {entry.text: entry for entry in entries_of(recorder.last_sweep(), 0)}
+        given = {shape_text(shape): shape for shape in shapes}
         rows = []
         for entry in entries.values():
-            if not self._settings.covers(with_defaults(self._problem, entry.shape)):
+            shape = given[entry.text]
+            if not self._settings.covers(with_defaults(self._problem, shape)):
                 continue
             for name in self._variants:
                 if any(entry.timed(name, mode) for mode in entry.modes):
-                    row = Row(entry.text, name, entry.shape, "launched" in entry.gates[name])
+                    row = Row(entry.text, name, shape, "launched" in entry.gates[name])
                     if name in self._refused:
                         self._give_up([row], self._refused[name])
                     else:

@@ -27,6 +27,7 @@ from perfkit.spec import (
     Problem,
     Shape,
     Variant,
+    as_recorded,
     checked_shapes,
     checked_variants,
     shape_text,
@@ -113,7 +114,7 @@ class Sweep:
             warmup=options.warmup,
             rounds=options.rounds,
             seed=options.seed,
-            shapes=self.shapes,
+            shapes=[as_recorded(shape) for shape in self.shapes],
             variants=[self._declared(variant) for variant in self.variants],
         )
         if problem.edge_cases:
@@ -180,7 +181,7 @@ class Sweep:
                 self._measure_shapes(device, recorder, cases, packed)
             finally:
                 device.release()
-            explaining.run(recorder)
+            explaining.run(recorder, self.shapes)
 
     def _compile(self, device: Device, recorder: Recorder) -> None:
         shapes = [with_defaults(self.problem, shape) for shape in self.shapes]

@@ -1,16 +1,21 @@
 """Runs a notebook through papermill, in a Jupyter kernel of this very interpreter."""
 
+import contextlib
 import logging
 import math
 import os
 import sys
 import tempfile
 import textwrap
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import Any, TypeVar
 
 import nbformat
 import papermill
+import psutil
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
@@ -22,6 +27,8 @@ from perfkit.project.notebooks import Notebook
 
 # A cell is stopped after this many times its notebook's budget, since slower cards need room.
 TIME_LIMIT_FACTOR = 20
+# A budget is for the notebook's defaults. Other parameters, such as a large model, get this long.
+LIMIT_WITH_PARAMETERS_S = 4 * 3600
 # These make glibc keep freed memory. References make many large temporary arrays, and faulting in
 # new pages for each can take longer than the arithmetic, above all in a virtual machine.
 KEEP_MEMORY = {
@@ -29,6 +36,9 @@ KEEP_MEMORY = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": "8000000000",
 }
+POLL_S = 0.05
+
+T = TypeVar("T")
 
 
 class NotebookFailed(Exception):
@@ -39,6 +49,47 @@ class NotebookFailed(Exception):
         self.exit_code = exit_code
 
 
+class Stopped(Exception):
+    """The notebook was ended because its caller was interrupted."""
+
+
+# A job of `interruptible` has its kernels' managers here, and its flag of having been stopped.
+_job = threading.local()
+
+
+def interruptible(jobs: Sequence[Callable[[], T]], workers: int) -> list[T]:
+    """Runs jobs that execute notebooks, in threads. An interrupt ends every notebook at once.
+
+    In the main thread, papermill and nbclient would each handle the signal in a way of their own.
+    """
+    managers: list[AsyncKernelManager] = []
+    stopped = threading.Event()
+
+    def enter() -> None:
+        _job.managers, _job.stopped = managers, stopped
+
+    with ThreadPoolExecutor(workers, initializer=enter) as pool:
+        futures = [pool.submit(job) for job in jobs]
+        try:
+            return [future.result() for future in futures]
+        except KeyboardInterrupt:
+            stopped.set()
+            for future in futures:
+                future.cancel()
+            while wait(futures, POLL_S).not_done - {each for each in futures if each.cancelled()}:
+                for manager in list(managers):
+                    _kill(manager)
+            raise
+
+
+def _kill(manager: AsyncKernelManager) -> None:
+    if process := getattr(manager.provisioner, "process", None):
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        process.kill()
+
+
 def execute(
     notebook: Notebook,
     parameters: Mapping[str, object],
@@ -46,8 +97,24 @@ def execute(
     quiet: bool = False,
 ) -> nbformat.NotebookNode:
     """Returns the notebook with its outputs. Unless it is `quiet`, its stderr shows as it runs."""
+    try:
+        return _execute(notebook, parameters, configuration, quiet)
+    except Exception:
+        if hasattr(_job, "stopped") and _job.stopped.is_set():
+            raise Stopped from None
+        raise
+
+
+def _execute(
+    notebook: Notebook,
+    parameters: Mapping[str, object],
+    configuration: RunConfiguration,
+    quiet: bool,
+) -> nbformat.NotebookNode:
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     limit_s = math.ceil(TIME_LIMIT_FACTOR * notebook.budget_s)
+    if parameters:
+        limit_s = max(limit_s, LIMIT_WITH_PARAMETERS_S)
     arguments = ["--HistoryManager.enabled=False", "--log-level=CRITICAL"]
     if notebook.mock_imports:
         module = "__import__('importlib').import_module('perfkit.project.mock_imports')"
@@ -104,4 +171,12 @@ def _kernel_manager(configuration: RunConfiguration) -> type[AsyncKernelManager]
         # Jupyter reads a dollar sign in these values as the start of a variable.
         env={name: text.replace("$", "$$") for name, text in variables.items()},
     )
-    return type("KernelManager", (AsyncKernelManager,), {"kernel_spec": spec})
+
+    class KernelManager(AsyncKernelManager):
+        kernel_spec = spec
+
+        def __init__(self, **settings: Any) -> None:
+            super().__init__(**settings)
+            getattr(_job, "managers", []).append(self)
+
+    return KernelManager

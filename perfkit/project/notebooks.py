@@ -144,6 +144,10 @@ def home(root: Path) -> Path:
     return root / "notebooks" if (root / "notebooks").is_dir() else root
 
 
+def own_paths(root: Path) -> list[Path]:
+    return [path.resolve() for path in _by_name(home(root)).values()]
+
+
 def paths(root: Path, names: Sequence[str] = ()) -> list[Path]:
     """By name or by path. With no names: all of the project's, or else all the built-in ones."""
     own = _by_name(home(root))

@@ -5,6 +5,8 @@ papermill only warns of an unknown name, and would pass `false` or `1e-3` on as 
 
 import contextlib
 import math
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,16 @@ DEEPEST = 16
 TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
     ["false", "no", "off", "0"], False
 )
+CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+PARENTHESES = str.maketrans("()", "[]")
+# This matches what may be one number with commas between its thousands, such as 4,096.
+THOUSANDS = re.compile(r"(?<![\w.])[1-9]\d{0,2}(,\d{3})+(?![\w.])")
+# Sizes are mostly multiples of this, and a list's digits seldom happen to be.
+ROUND = 128
+
+
+class Ambiguous(ValueError):
+    """A value could be read in two ways. The message names both."""
 
 
 def _as_text(source: str | bytes) -> Any:
@@ -61,6 +73,8 @@ def changed(given: Mapping[str, object], defaults: Mapping[str, object]) -> dict
     for name in (name for name in given if name in defaults):
         try:
             values[name] = _like(defaults[name], given[name])
+        except Ambiguous as error:
+            raise UsageError(f"In {name}, {error}") from None
         except (KeyError, TypeError, ValueError, OverflowError, yaml.YAMLError):
             example = f"{defaults[name]!r:.80}"
             raise UsageError(
@@ -72,17 +86,19 @@ def changed(given: Mapping[str, object], defaults: Mapping[str, object]) -> dict
 def _like(default: object, value: Any) -> object:
     """Converts a value that was given as text to the type of `default`."""
     if isinstance(default, list | tuple):
-        if isinstance(value, str):
-            value = _as_text(value if value.lstrip().startswith("[") else f"[{value}]")
-        items = value if isinstance(value, list) else [value]
-        return [_like(default[0] if default else None, item) for item in items]
+        items = _items(value) if isinstance(value, str) else value
+        items = items if isinstance(items, list) else [items]
+        examples = _examples(default, len(items))
+        return [_like(example, item) for example, item in zip(examples, items, strict=True)]
     if isinstance(default, dict):
         value = _as_text(value) if isinstance(value, str) else value
         example = next(iter(default.values()), None)
         return {key: _like(default.get(key, example), item) for key, item in dict.items(value)}
     if default is None:
-        nested = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
-        return _untyped(_as_text(value) if nested else value)
+        text = value.strip() if isinstance(value, str) else ""
+        if text.startswith(("[", "(")) or THOUSANDS.fullmatch(text):
+            return _untyped(_items(text))
+        return _untyped(_as_text(text) if text.startswith("{") else value)
     if not isinstance(value, str):
         raise ValueError
     if isinstance(default, bool):
@@ -93,6 +109,38 @@ def _like(default: object, value: Any) -> object:
             raise ValueError
         return type(default)(found)
     return value
+
+
+def _items(text: str) -> Any:
+    """Reads a list, with or without its brackets. Python's tuples count as lists."""
+    for grouped in THOUSANDS.finditer(text):
+        _check_commas(grouped[0])
+    if text.lstrip().startswith(("(", "[(")):
+        text = text.translate(PARENTHESES)
+    return _as_text(text if text.lstrip().startswith("[") else f"[{text}]")
+
+
+def _check_commas(text: str) -> None:
+    """Refuses digits that look like one number, and warns of those that may be one."""
+    parts = text.split(",")
+    whole = "".join(parts)
+    has_leading_zero = any(part.startswith("0") for part in parts)
+    if not has_leading_zero and all(int(part).bit_count() == 1 for part in parts):
+        return
+    advice = f"Write {whole} for one, or put a space after each comma."
+    if has_leading_zero or int(whole) % ROUND == 0:
+        raise Ambiguous(f"{text} could be one number or several. {advice}")
+    warnings.warn(f"{text} is read as {len(parts)} numbers. {advice}", stacklevel=2)
+
+
+def _examples(default: Sequence[object], count: int) -> Sequence[object]:
+    """The item of `default` that gives each item's type. One of mixed types is a record."""
+    kinds = {type(item) for item in default}
+    if len(kinds) <= 1:
+        return [default[0] if default else None] * count
+    if kinds == {int, float}:
+        return [None] * count
+    return default if len(default) == count and type(None) not in kinds else [None] * count
 
 
 def _number(text: str) -> int | float:
@@ -111,4 +159,4 @@ def _untyped(value: Any) -> object:
         return {key: _untyped(item) for key, item in value.items()}
     with contextlib.suppress(ValueError):
         return _number(value)
-    return {"true": True, "false": False, "null": None}.get(value.lower(), value)
+    return CONSTANTS.get(value.strip().lower(), value)

@@ -1,5 +1,6 @@
 """`perfkit report`: decides what each notebook measures or replays, and where that is written."""
 
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,11 +17,12 @@ from perfkit.project import (
     recordings,
     staleness,
 )
+from perfkit.project.execution import interruptible
 from perfkit.project.notebooks import Notebook
 from perfkit.project.staleness import State
 from perfkit.project.tasks import Task
 from perfkit.report.run import load
-from perfkit.threads import thread_map
+from perfkit.threads import core_count
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def report(request: Request) -> int:
     for name in (name for name in request.given if name not in known):
         raise unknown("parameter", name, known)
     no_gpu = "--recorded" if request.recorded else driver.why_no_gpu()
-    card = None if no_gpu else driver.card().short_name
+    card = None if no_gpu else recordings.folder_of(driver.card(), root)
     tasks = [task for notebook in chosen for task in _tasks(notebook, request, root, card)]
     if no_gpu:
         print(f"Nothing was measured on a GPU ({no_gpu}).")
@@ -56,7 +58,12 @@ def report(request: Request) -> int:
     replays.sort(key=lambda task: -task.notebook.budget_s)
     live = [task for task in tasks if not task.recording]
     tasks = [*replays, *live]
-    outcomes = [*thread_map(Task.run, replays), *(task.run() for task in live)]
+    try:
+        outcomes = interruptible([task.run for task in replays], core_count())
+        outcomes += interruptible([task.run for task in live], workers=1)
+    except KeyboardInterrupt:
+        kept = ", ".join(str(files.shown(path)) for task in live for path in task.kept_drafts())
+        raise KeyboardInterrupt(kept and f"What was measured is kept in {kept}.") from None
     written: dict[tuple[Path, Path], dict[tuple[str, str], State]] = {}
     for task, outcome in zip(tasks, outcomes, strict=True):
         if outcome.state:
@@ -107,7 +114,8 @@ def _other_states(root: Path, known: index.States) -> dict[tuple[str, str], Stat
 
     keys = [(page.parent.name, page.stem) for page in index.report_pages(root / "reports")]
     keys = [key for key in keys if known.get(key, "unknown") == "unknown"]
-    return {key: found for key, found in zip(keys, thread_map(state, keys), strict=True) if found}
+    states = interruptible([functools.partial(state, key) for key in keys], core_count())
+    return {key: found for key, found in zip(keys, states, strict=True) if found}
 
 
 def _tasks(notebook: Notebook, request: Request, root: Path, card: str | None) -> Iterator[Task]:

@@ -46,7 +46,8 @@ class RunData:
         self._cache_bytes = self.card_record["cache_bytes"] if self.card_record else 0
         self.entries = entries_of(self.records, self._cache_bytes)
         self.whole: RunData = whole or self
-        self.roofs = frames.roofs_frame(self.of_kind(RoofRecord))
+        arch = (self.card_record.get("arch") or 0) if self.card_record else 0
+        self.roofs = frames.roofs_frame(self.of_kind(RoofRecord), arch)
 
     def of_kind(self, record_type: type[R]) -> list[R]:
         kind = kind_of(record_type)
@@ -76,7 +77,7 @@ class RunData:
     @functools.cached_property
     def frame(self) -> pd.DataFrame:
         """A row for each problem, shape, variant and mode."""
-        return frames.rows_frame(self.entries, self.roofs["value"].to_dict(), self._cache_bytes)
+        return frames.rows_frame(self.entries, self.roofs, self._cache_bytes)
 
     def wide(self) -> pd.DataFrame:
         """`frame`, with a column for each shape key and for each parameter that `grid` set."""

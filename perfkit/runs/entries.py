@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import cast
@@ -89,6 +90,8 @@ class Entry:
         # A skip's key is its variant and its mode. None stands for all of them.
         self.skips: dict[tuple[str | None, Mode | None], str] = {}
         self.samples: dict[tuple[str, Mode, Clock], Samples] = {}
+        # Every row asks for `modes`, so the keys of `samples` are counted as they come and go.
+        self._series_by_mode: Counter[Mode] = Counter()
 
     def add(self, record: EntryRecord) -> None:
         self.records.append(record)
@@ -102,8 +105,9 @@ class Entry:
             self.kept[record["variant"]] = record
         elif record["record"] == "skip":
             self.skips[record.get("variant"), record.get("mode")] = record["reason"]
-            if clock := record.get("clock"):
-                self.samples.pop((record["variant"], record["mode"], clock), None)
+            clock = record.get("clock")
+            if clock and self.samples.pop((record["variant"], record["mode"], clock), None):
+                self._series_by_mode[record["mode"]] -= 1
         elif record["record"] == "trace":
             self.traces[record["variant"]] = record
         elif record["record"] == "counters":
@@ -121,6 +125,7 @@ class Entry:
             key = series["variant"], record["mode"], series["clock"]
             if key not in self.samples:
                 self.samples[key] = Samples(series["clock"], series["launches"], series["copies"])
+                self._series_by_mode[record["mode"]] += 1
             self.samples[key].blocks.setdefault(record["block"], []).append(us)
 
     @property
@@ -130,8 +135,7 @@ class Entry:
 
     @property
     def modes(self) -> list[Mode]:
-        timed = {mode for _, mode, _ in self.samples}
-        return [mode for mode in MODES if mode in timed or mode in self.sweep["modes"]]
+        return [mode for mode in MODES if self._series_by_mode[mode] or mode in self.sweep["modes"]]
 
     def unit(self, variant: str) -> Unit:
         """The compute roof that applies: the variant's own, the case's, or else the problem's."""

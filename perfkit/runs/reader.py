@@ -1,12 +1,15 @@
 """Opens run files."""
 
 import codecs
+import contextlib
+import gzip
 import io
 import json
 import os
 import re
 import warnings
-from collections.abc import Iterator
+import zlib
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -16,12 +19,16 @@ from perfkit.errors import RunFileError, describe
 from perfkit.runs import schema
 from perfkit.runs.data import RunData
 from perfkit.runs.journal import as_path
-from perfkit.runs.records import FORMAT, Record
+from perfkit.runs.records import FORMAT, Record, RunStart
 
 MOST_BYTES = 512 << 20
 LONGEST_LINE = 32 << 20
 DEEPEST = 64
 MOST_ROWS = 1_000_000
+GZIP_MAGIC = b"\x1f\x8b"
+CONFLICT_MARKS = "<<<<<<<", "|||||||", "=======", ">>>>>>>"
+# A run that was appended to a cut-off one starts in the middle of a line.
+RUN_START = '{"record":"run_start"'
 # This matches a JSON string, even one that was cut off before its closing quote.
 TEXTS = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 
@@ -31,12 +38,7 @@ R = TypeVar("R", bound=RunData)
 
 def read(path: str | os.PathLike[str], run_type: type[R]) -> R:
     name = as_path(path)
-    try:
-        records = list(_records(name))
-    except (OSError, UnicodeError) as error:
-        raise RunFileError(
-            f"Cannot read {name}: {getattr(error, 'strerror', 0) or error}."
-        ) from None
+    records = list(_records(name))
     if not records:
         raise RunFileError(f"{name} is empty.")
     sweeps = (record for record in records if record["record"] == "sweep")
@@ -51,27 +53,43 @@ def read(path: str | os.PathLike[str], run_type: type[R]) -> R:
     return run
 
 
+def start_of(path: Path) -> RunStart:
+    """Reads only a file's first record."""
+    with contextlib.closing(_records(path)) as records:
+        for record in records:
+            return cast(RunStart, record)
+    raise RunFileError(f"{path} is empty.")
+
+
 def _lines(path: Path) -> Iterator[str]:
-    """The file may be a pipe, so its size is also counted as it comes."""
+    """The file may be a pipe or gzip's, so its size is also counted as it comes."""
     too_large = RunFileError(f"{path} is over {MOST_BYTES >> 20} MiB, which is the limit.")
-    with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size > MOST_BYTES:
-            raise too_large
-        wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "replace")
-        seen = 0
-        while line := text.readline(LONGEST_LINE + 1):
-            if (seen := seen + len(line)) > MOST_BYTES:
+    try:
+        with path.open("rb") as opened:
+            if os.fstat(opened.fileno()).st_size > MOST_BYTES:
                 raise too_large
-            yield line
+            file: Any = gzip.open(opened) if opened.peek(2)[:2] == GZIP_MAGIC else opened  # noqa: SIM115
+            wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "replace")
+            seen = 0
+            while line := text.readline(LONGEST_LINE + 1):
+                if (seen := seen + len(line)) > MOST_BYTES:
+                    raise too_large
+                yield line
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise RunFileError(f"{path} is a damaged gzip file: {error}.") from None
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise RunFileError(f"Cannot read {path}: {cause}.") from None
 
 
-def _records(path: Path) -> Iterator[Record]:
+def _records(path: Path) -> Generator[Record, None, None]:
     started = False
     broken = None
     for number, line in enumerate(_lines(path), 1):
         if line.isspace():
             continue
+        _check_for_git_s_marks(path, number, line)
         if broken:  # Only the last line can be the one that was cut.
             raise RunFileError(f"{path} is damaged at line {broken}.")
         beyond = _beyond_limits(line)
@@ -79,6 +97,11 @@ def _records(path: Path) -> Iterator[Record]:
         if not started:
             _check_start(path, record, beyond if '"run_start"' in line[:100] else None)
             started = True
+        elif record.get("record") == "run_start" if record else RUN_START in line:
+            raise RunFileError(
+                f"{path} holds more than one run: another starts at line {number}. "
+                "Keep each run in a file of its own."
+            )
         if beyond:
             raise RunFileError(f"Line {number} of {path} {beyond}, which is the limit.")
         if record is None:
@@ -90,6 +113,16 @@ def _records(path: Path) -> Iterator[Record]:
             )
         else:
             yield cast(Record, {"record": None} | record)
+
+
+def _check_for_git_s_marks(path: Path, number: int, line: str) -> None:
+    if line.startswith("version https://git-lfs."):
+        raise RunFileError(f"{path} is only a Git LFS pointer. Fetch it with `git lfs pull`.")
+    if line.startswith(CONFLICT_MARKS):
+        raise RunFileError(
+            f"{path} has a merge conflict at line {number}. Two runs cannot be merged, so keep one "
+            "whole, with `git checkout --ours` or `--theirs`."
+        )
 
 
 def _beyond_limits(line: str) -> str | None:

@@ -10,12 +10,12 @@ import numpy as np
 from perfkit.errors import UsageError, require, unknown
 from perfkit.spec import calls
 from perfkit.spec.problem import Problem
-from perfkit.spec.terms import Shape
+from perfkit.spec.terms import Shape, is_type, shape_text
 
 
 def checked_shapes(problem: Problem, shapes: Any) -> list[Shape]:
     """The shapes as dicts of plain values, with keys in the order that `inputs` names them."""
-    shapes = [shapes] if isinstance(shapes, Mapping) else shapes
+    shapes = [shapes] if isinstance(shapes, Mapping) else rows_of(shapes)
     example = "such as shapes=[{'n': 4096}]"
     require(shapes is None or np.iterable(shapes), f"shapes must be a list of dicts, {example}.")
     shapes = [] if shapes is None else list(shapes)
@@ -25,7 +25,7 @@ def checked_shapes(problem: Problem, shapes: Any) -> list[Shape]:
     keys = [p for p in found[1:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     names = [key.name for key in keys]
     takes_any_key = found[-1].kind is found[-1].VAR_KEYWORD
-    checked: list[Shape] = []
+    checked: dict[str, Shape] = {}
     for shape in shapes:
         require(isinstance(shape, Mapping), f"A shape is a dict, {example}, not {shape!r}.")
         for key in shape:
@@ -36,10 +36,28 @@ def checked_shapes(problem: Problem, shapes: Any) -> list[Shape]:
             require(given, f"The shape {dict(shape)} of {problem.name!r} lacks {key.name!r}.")
         ordered = [name for name in names if name in shape] + [k for k in shape if k not in names]
         plain = {key: _plain(key, shape[key]) for key in ordered}
-        twice = list(map(str, plain.items())) in [list(map(str, s.items())) for s in checked]
-        require(not twice, f"The shape {plain} is given twice.")
-        checked.append(plain)
-    return checked
+        text = shape_text(plain)
+        if text in checked:
+            require(repr(checked[text]) != repr(plain), f"The shape {plain} is given twice.")
+            both = f"The shapes {checked[text]} and {plain} both print as {text!r}"
+            raise UsageError(f"{both}, so their rows could not be told apart.")
+        checked[text] = plain
+    return list(checked.values())
+
+
+def rows_of(shapes: Any) -> Any:
+    """Turns a DataFrame into a dict for each row, without its empty cells. All else is kept."""
+    if not hasattr(shapes, "columns") or not hasattr(shapes, "to_dict"):
+        return shapes
+    columns = {}
+    for name, column in shapes.items():
+        is_given = column.notna() | column.map(lambda value: value is None)
+        # A column of whole numbers turns into floats where it has gaps.
+        columns[name] = (column if is_given.all() else column.convert_dtypes()).tolist(), is_given
+    return [
+        {name: values[row] for name, (values, is_given) in columns.items() if is_given.iloc[row]}
+        for row in range(len(shapes))
+    ]
 
 
 def with_defaults(problem: Problem, shape: Shape) -> Shape:
@@ -51,6 +69,12 @@ def with_defaults(problem: Problem, shape: Shape) -> Shape:
 
 def _plain(key: str, value: object) -> object:
     value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, str) or (isinstance(value, numbers.Real) and math.isfinite(value)):
+    if isinstance(value, tuple | list):
+        for item in value:
+            _plain(key, item)
         return value
-    raise UsageError(f"Shape key {key!r} must be a finite number or text, not {value!r}.")
+    is_number = isinstance(value, numbers.Real) and math.isfinite(value)
+    if is_number or isinstance(value, str | None) or is_type(value):
+        return value
+    kinds = "a finite number, text, an element type, None, or a tuple of those"
+    raise UsageError(f"Shape key {key!r} must be {kinds}, not {value!r}.")

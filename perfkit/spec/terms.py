@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict, get_args
 
+import numpy as np
+
+from perfkit.arrays import is_torch_dtype
 from perfkit.dtypes import Unit
 
 DeviceKind = Literal["gpu", "cpu"]
@@ -12,7 +15,7 @@ Role = Literal["kernel", "peer", "probe"]
 Status = Literal["ok", "failed", "skipped"]
 # A library is named by the arrays that it takes. On the CPU, "numba" means NumPy's.
 Library = Literal["numba", "cupy", "torch"]
-# A shape's values are numbers or text.
+# A shape's values are numbers, text, element types, None, or tuples of those.
 Shape = dict[str, Any]
 
 HOST_MODES: tuple[Mode, ...] = ("solo", "batched")
@@ -31,11 +34,15 @@ class Default(str):
 
 
 class Conditions(TypedDict, total=False):
-    """What may disturb a measurement: throttling, other processes, and the SM clock."""
+    """What may disturb a measurement: throttling, other processes, and the SM clock.
+
+    unseen: why other processes cannot be counted.
+    """
 
     throttled: list[str]
     others: int | None
     sm_mhz: int | None
+    unseen: str | None
 
 
 class LaunchedKernel(TypedDict):
@@ -48,4 +55,23 @@ class LaunchedKernel(TypedDict):
 
 
 def shape_text(shape: Mapping[str, object]) -> str:
-    return " ".join(f"{key}={value}" for key, value in shape.items()) or "-"
+    return " ".join(f"{key}={value}" for key, value in as_recorded(shape).items()) or "-"
+
+
+def as_recorded(shape: Mapping[str, object]) -> Shape:
+    """A run holds a type by its name, a tuple as text such as `2x3`, and None as `None`."""
+    return {key: _recorded(value) for key, value in shape.items()}
+
+
+def is_type(value: object) -> bool:
+    """Whether it is an element type, such as `np.float32`, `np.dtype("f2")` or `torch.bfloat16`."""
+    is_scalar_class = isinstance(value, type) and issubclass(value, np.generic | float | int)
+    return is_scalar_class or isinstance(value, np.dtype) or is_torch_dtype(value)
+
+
+def _recorded(value: Any) -> object:
+    if isinstance(value, tuple | list):
+        return "x".join(str(_recorded(item)) for item in value)
+    if is_type(value):
+        return str(value).removeprefix("torch.") if is_torch_dtype(value) else np.dtype(value).name
+    return "None" if value is None else value

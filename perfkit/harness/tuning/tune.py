@@ -142,4 +142,5 @@ class Tuning(Sweep):
                 device.release()
             if self.options.explain:
                 winners = Run([recorder.records[0], *recorder.last_sweep()]).best()["variant"]
-                Explaining(self.problem, search.named(winners), self.options, device).run(recorder)
+                explaining = Explaining(self.problem, search.named(winners), self.options, device)
+                explaining.run(recorder, self.shapes)
