@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from perfkit.catalog import builtin, builtins
     from perfkit.frontends.benchmark import bench
     from perfkit.frontends.cuda_variant import cuda_kernel
+    from perfkit.frontends.revisions import from_git
     from perfkit.frontends.torch_compile import torch_compile
     from perfkit.harness.compare import compare, launch_once
     from perfkit.harness.tuning.tune import tune
@@ -47,6 +48,7 @@ else:
         "spec.variant": ("Scratch", "Variant", "grid"),
         "frontends.benchmark": ("bench",),
         "frontends.cuda_variant": ("cuda_kernel",),
+        "frontends.revisions": ("from_git",),
         "frontends.torch_compile": ("torch_compile",),
         "report.run": ("Run", "load"),
     }
@@ -81,6 +83,7 @@ __all__ = [
     "builtins",
     "compare",
     "cuda_kernel",
+    "from_git",
     "grid",
     "launch_once",
     "load",

@@ -15,6 +15,8 @@ from pathlib import Path
 
 from perfkit.errors import Error, UsageError
 
+# A shell gives this exit code for SIGPIPE, which Windows lacks.
+BROKEN_PIPE = 141
 FORMATS = ("table", "csv", "markdown")
 EXPLAIN = "also say why each variant is slow, from a trace and hardware counters"
 
@@ -77,6 +79,7 @@ def parser() -> argparse.ArgumentParser:
         action="store_true",
         help="exit 1 on one, or on a newly failing gate",
     )
+    add("--fail-on-missing", action="store_true", help="exit 1 if a row has vanished or is skipped")
 
     add = command("new", "write NAME.ipynb, a working notebook to start from").add_argument
     add("name", metavar="NAME")
@@ -98,12 +101,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return code
     except BrokenPipeError:  # The reader has gone, as `| head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return BROKEN_PIPE
     except (Error, OSError) as error:
         _tell(error)
         return 2
-    except KeyboardInterrupt:
-        _tell("interrupted. Earlier recordings and reports are untouched.")
+    except KeyboardInterrupt as interrupt:
+        _tell(f"interrupted. Earlier recordings and reports are untouched. {interrupt}")
         return 128 + signal.SIGINT
 
 
@@ -141,7 +144,7 @@ def _run(given: argparse.Namespace) -> int:
     if given.command == "show":
         return review.show(given.run, given.format, given.problem, given.mode)
     options = given.format, given.html, given.drift, given.fail_on_regression
-    return review.diff(given.old, given.new, *options)
+    return review.diff(given.old, given.new, *options, given.fail_on_missing)
 
 
 def _pick_card(number: int) -> None:

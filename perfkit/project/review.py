@@ -23,7 +23,13 @@ def show(path: Path, form: str, problem: str | None, mode: str | None) -> int:
 
 
 def diff(
-    old: Path, new: Path, form: str, page: Path | None, drift: float | None, fails: bool
+    old: Path,
+    new: Path,
+    form: str,
+    page: Path | None,
+    drift: float | None,
+    fails: bool,
+    fails_on_missing: bool = False,
 ) -> int:
     paths = _paired(old, new)
     if page and page.exists() and not pages.is_ours(page):
@@ -38,6 +44,8 @@ def diff(
         print(markup.csv(found.frame), end="")
     else:
         print(markup.comment(found.summary) if form == "markdown" else found.summary().text)
+    if fails_on_missing and (found.frame["change"] == "missing").any():
+        return 1
     if fails and not found.alarming:  # A check must not pass because it saw nothing.
         if found.frame["ratio"].isna().all():
             raise UsageError("No row has a time in both runs, so nothing was checked.")
@@ -68,6 +76,6 @@ def _run_files(folder: Path) -> dict[str, Path]:
         what = "is a file" if folder.exists() else "does not exist"
         raise UsageError(f"Give two run files or two folders: {folder} {what}.")
     folder = folder / "data" if (folder / "data").is_dir() else folder
-    if not (paths := list(folder.rglob("*.jsonl"))):
+    if not (paths := [*folder.rglob("*.jsonl.gz"), *folder.rglob("*.jsonl")]):
         raise UsageError(f"There is no run file (*.jsonl) in {folder}.")
-    return {str(path.relative_to(folder)).removesuffix(".jsonl"): path for path in paths}
+    return {path.relative_to(folder).as_posix().rpartition(".jsonl")[0]: path for path in paths}

@@ -15,6 +15,8 @@ from perfkit.runs.diff import COLUMNS, KINDS, Pair
 from perfkit.spec import GPU_MODES
 
 TITLES = {"regressed": "Regressions", "improved": "Improvements"}
+# The rows of this kind that have times are counted apart.
+WORDS = {"unchanged": "still without a time"}
 MOST_PLOTTED = 20
 
 
@@ -34,8 +36,12 @@ class Diff:
 
     def answer(self) -> Block:
         counts = self.frame["change"].value_counts(sort=False)
-        parts = [f"{counts[kind]:,} {kind}" for kind in KINDS if kind in counts]
         timed = self.frame.dropna(subset=["ratio"])
+        within = timed[timed["change"] == "unchanged"]
+        counts["unchanged"] = counts.get("unchanged", 0) - len(within)
+        parts = [f"{counts[kind]:,} {WORDS.get(kind, kind)}" for kind in KINDS if counts.get(kind)]
+        if len(within):
+            parts.append(f"{len(within):,} within drift")
         on_card = timed[timed["mode"].isin(GPU_MODES)]  # The host's clock would drown these.
         mean = stats.geometric_mean((on_card if len(on_card) else timed)["ratio"].tolist())
         text = f"Of {len(self.frame):,} rows: {', '.join(parts) or 'none'}."
@@ -46,6 +52,12 @@ class Diff:
             )
         else:
             text += " No row has a time in both runs."
+        if len(within):
+            text += (
+                " Within drift, two runs cannot tell whether a row has changed: that hides a loss "
+                f"of up to {number(100 * within['allowed'].median(), '%')} in the typical row. "
+                "To find a smaller one, time both versions in one run, with pk.from_git."
+            )
         cards = {f"{old.card} to {new.card}": 0 for old, new in self._both if old.card != new.card}
         if cards:
             text += f" This compares cards, {', '.join(cards)}, so nothing there is a regression."

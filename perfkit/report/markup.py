@@ -16,6 +16,9 @@ from perfkit.report import sentences
 NOTHING = "–"
 NO_DATA = "This run lacks the times for what would be said here."
 MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|$~&#!@]|(?<![^\W_])_|_(?![^\W_])|^[-+=]")
+# GitHub links @name, #12 and GH-12 after it has rendered the Markdown, so a backslash is no help.
+MENTIONS = re.compile(r"@(?=\w)|(?:#|\bGH-)(?=\d)", re.IGNORECASE)
+ZERO_WIDTH_SPACE = "&#8203;"
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 # GitHub takes 65,536 characters in a comment.
 COMMENT_LENGTH = 60_000
@@ -49,15 +52,7 @@ class Block:
     highlights: Highlights = field(default_factory=Highlights, compare=False)
 
     def __add__(self, other: "Block") -> "Block":
-        def joined(first: str, second: str) -> str:
-            return "\n\n".join(part for part in (first, second) if part)
-
-        return Block(
-            self.html + other.html,
-            joined(self.markdown, other.markdown),
-            joined(self.text, other.text),
-            other.highlights | self.highlights,
-        )
+        return joined([self, other])
 
     def __repr__(self) -> str:
         return self.text
@@ -68,6 +63,20 @@ class Block:
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
         return {HIGHLIGHTS_TYPE: self.highlights} if self.highlights else {}
+
+
+def joined(blocks: Iterable[Block]) -> Block:
+    """Their sum, with each text copied only once. The first highlight of each kind stands."""
+    parts = list(blocks)
+    highlights = Highlights()
+    for part in parts:
+        highlights = part.highlights | highlights
+    return Block(
+        "".join(part.html for part in parts),
+        "\n\n".join(part.markdown for part in parts if part.markdown),
+        "\n\n".join(part.text for part in parts if part.text),
+        highlights,
+    )
 
 
 def number(value: Any, unit: str = "") -> str:
@@ -97,6 +106,7 @@ def _width(text: str) -> int:
 
 def _markdown(text: str) -> str:
     escaped = MARKDOWN_SIGNS.sub(lambda sign: "\\" + sign[0], text)
+    escaped = MENTIONS.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", escaped)
     return re.sub(r"^(\d+)([.)] )", r"\1\\\2", escaped)  # It would start a numbered list.
 
 

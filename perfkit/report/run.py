@@ -56,7 +56,7 @@ class Run(RunData):
 
     def markdown(self) -> str:
         """The verdict and the table, cut to fit a pull request's comment."""
-        return comment(lambda most: self.section.summary(most=most))
+        return comment(sections.summary_up_to(self))
 
     def _displayed(self) -> Block:
         found = self.section.summary() + why.details(self)

@@ -1,13 +1,14 @@
 """`run.section`: the parts of a report, in the order that a report has them."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
 from perfkit.report import environment, source, tuning, verdicts, warnings, why
 from perfkit.report.losses import losses
-from perfkit.report.markup import NOTHING, Block, bullets, fold, number, say, table
+from perfkit.report.markup import NOTHING, Block, bullets, fold, joined, number, say, table
 from perfkit.report.plots import Plots
 from perfkit.report.verdicts import percent, ratio_text
 from perfkit.runs.data import Names, RunData
@@ -35,7 +36,7 @@ def _share(row: Row) -> str:
 
 
 def _warnings(texts: Iterable[str]) -> Block:
-    return sum((say(text, "warning") for text in texts), Block())
+    return joined(say(text, "warning") for text in texts)
 
 
 def versus(found: Versus, run: RunData) -> Block:
@@ -64,15 +65,7 @@ class Sections:
         self._headlines = self._frame[self._frame["headline"]]
 
     def summary(self, every_mode: bool = False, most: int | None = None) -> Block:
-        run = self._run
-        found = _warnings(warnings.leading(run))
-        if tuning.is_search(run):
-            found += tuning.winners(run, most)
-        else:
-            found += self.verdict() + self.table(every_mode, most)
-        if any(entry.traces or entry.unexplained for entry in run.entries):
-            found += why.why(run, most)
-        return found + _warnings(warnings.following(run)) + say(self._origin(), "note")
+        return summary_up_to(self._run, every_mode)(most)
 
     def answer(self, text: str = "", /, **values: object) -> Block:
         """A report's opening, after any warning that changes it. The arguments are as for `say`.
@@ -94,16 +87,8 @@ class Sections:
         """Where and when it was recorded, what its modes mean, and every reason for doubt."""
         used = set(self._headlines["mode"])
         meanings = [text for mode, text in MODE_MEANINGS.items() if mode in used]
-        origin = say(" ".join([self._origin(), *meanings]), "note")
+        origin = say(" ".join([_origin(self._run), *meanings]), "note")
         return origin + _warnings(warnings.warnings(self._run))
-
-    def _origin(self) -> str:
-        info = self._run.info
-        started = str(info.get("started") or "an unknown date")
-        when = started.replace("T", " at ").replace("+00:00", " UTC")
-        commit = f", commit {info['commit']}" if info.get("commit") else ""
-        where = f"Recorded on {self._run.card}" if info.get("card") else "Nothing was measured"
-        return f"{where}, {when}{commit}. {verdicts.unknown_staleness(self._run)}"
 
     def verdict(self) -> Block:
         """For each problem: the fastest variant, its worst shape, and its share of the roof."""
@@ -290,6 +275,31 @@ class Sections:
     def environment(self) -> Block:
         """The card, the versions, the roofs and the settings."""
         return environment.facts(self._run)
+
+
+def summary_up_to(run: RunData, every_mode: bool = False) -> Callable[[int | None], Block]:
+    """The summary for any `most`. The parts that do not depend on it are made only once."""
+    section = Sections(run)
+    opening = _warnings(warnings.leading(run))
+    if tuning.is_search(run):
+        rows = tuning.winners_up_to(run)
+    else:
+        opening += section.verdict()
+        rows = functools.partial(section.table, every_mode)
+    explained = any(entry.traces or entry.unexplained for entry in run.entries)
+    closing = _warnings(warnings.following(run)) + say(_origin(run), "note")
+    return lambda most: joined(
+        [opening, rows(most), why.why(run, most) if explained else Block(), closing]
+    )
+
+
+def _origin(run: RunData) -> str:
+    info = run.info
+    started = str(info.get("started") or "an unknown date")
+    when = started.replace("T", " at ").replace("+00:00", " UTC")
+    commit = f", commit {info['commit']}" if info.get("commit") else ""
+    where = f"Recorded on {run.card}" if info.get("card") else "Nothing was measured"
+    return f"{where}, {when}{commit}. {verdicts.unknown_staleness(run)}"
 
 
 def _why_none(row: Row) -> str:

@@ -1,5 +1,7 @@
 """Shows a run of many configurations: the winners, and how each parameter matters."""
 
+from collections.abc import Callable, Mapping
+
 import numpy as np
 import pandas as pd
 
@@ -26,10 +28,15 @@ def is_search(run: RunData) -> bool:
 
 def winners(run: RunData, most: int | None = None) -> Block:
     """Each shape's winner and ties, the best over all shapes, and what became of the others."""
+    return winners_up_to(run)(most)
+
+
+def winners_up_to(run: RunData) -> Callable[[int | None], Block]:
+    """`winners` for any `most`, with the ranking done only once."""
     best = run.best()
     headlines = run.frame[run.frame["headline"]]
     speedups = headlines.set_index(["problem", "shape", "variant"]).to_dict("index")
-    rows = (
+    rows = [
         {
             "problem": row["problem"],
             "shape": row["shape"],
@@ -41,19 +48,22 @@ def winners(run: RunData, most: int | None = None) -> Block:
             ),
             "tied with": verdicts.listed(row["ties"], 3) or NOTHING,
         }
-        for row in best[:most].to_dict("records")
-    )
+        for row in best.to_dict("records")
+    ]
+    ties = best.drop_duplicates("problem").set_index("problem")["ties"].to_dict()
     problems = list(headlines.groupby("problem", sort=False))
-    opening = bullets((f"{name}: {_verdict(own, best)}" for name, own in problems), "verdict")
-    return opening + table(rows, 1) + say(_counts(run), "note") + bullets(_reasons(headlines))
+    opening = bullets((f"{name}: {_verdict(own, ties)}" for name, own in problems), "verdict")
+    closing = say(_counts(run), "note") + bullets(_reasons(headlines))
+    return lambda most: opening + table(rows[:most], 1) + closing
 
 
-def _verdict(rows: pd.DataFrame, best: pd.DataFrame) -> str:
+def _verdict(rows: pd.DataFrame, ties: Mapping[str, list[str]]) -> str:
+    """`ties` are those of each problem's first winner."""
     if contenders(rows).empty:
         return "no configuration was right and could be timed."
     won = set(contenders(rows)["shape"])
     missing = [shape for shape in rows["shape"].unique() if shape not in won]
-    told = [_overall(rows, best, " that has a winner" if missing else "")]
+    told = [_overall(rows, ties, " that has a winner" if missing else "")]
     if missing:
         told.append(f"There is no winner at {verdicts.listed(missing)}.")
     if unjudged := rows[rows["reason"] == UNJUDGED]["variant"].nunique():
@@ -61,12 +71,12 @@ def _verdict(rows: pd.DataFrame, best: pd.DataFrame) -> str:
     return " ".join(told)
 
 
-def _overall(rows: pd.DataFrame, best: pd.DataFrame, which: str) -> str:
+def _overall(rows: pd.DataFrame, ties: Mapping[str, list[str]], which: str) -> str:
     if (found := overall(rows)) is None:
         return f"no one configuration was timed at every shape{which}."
     if len(found.over_best) == 1:
-        ties = len(best[best["problem"] == rows["problem"].iloc[0]]["ties"].iloc[0])
-        tied = f", in a tie with {ties} more" if ties else ""
+        count = len(ties[rows["problem"].iloc[0]])
+        tied = f", in a tie with {count} more" if count else ""
         where = f" at {found.over_best.index[0]}" if which else ""
         return f"{found.variant} is fastest{where}{tied}."
     loss = found.over_best - 1

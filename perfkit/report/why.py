@@ -10,7 +10,7 @@ from perfkit.errors import require
 from perfkit.profile import findings, tables
 from perfkit.profile.findings import Finding
 from perfkit.report import verdicts
-from perfkit.report.markup import NOTHING, Block, bullets, fold, number, say, table
+from perfkit.report.markup import NOTHING, Block, bullets, fold, joined, number, say, table
 from perfkit.report.timeline import NOT_EXPLAINED, timeline
 from perfkit.report.verdicts import percent
 from perfkit.runs.data import RunData
@@ -49,13 +49,13 @@ def why(run: RunData, most: int | None = None) -> Block:
     if not rows:
         was_asked = any(entry.sweep.get("explained") for entry in run.entries)
         return say("This run has no trace or counters." if was_asked else NOT_EXPLAINED, "note")
-    told = sum((_of_row(run, row, entry) for row, entry in rows[:most]), Block())
+    told = joined(_of_row(run, row, entry) for row, entry in rows[:most])
     reasons: dict[str, dict[str, None]] = {}
     for row, entry in rows:
         for reason in entry.unexplained.get(row["variant"], ()):
             reasons.setdefault(reason, {})[row["variant"]] = None
     notes = (f"For {verdicts.listed(list(names))}, {text}." for text, names in reasons.items())
-    return told + sum((say(note, "note") for note in notes), Block())
+    return told + joined(say(note, "note") for note in notes)
 
 
 def details(run: RunData) -> Block:
