@@ -47,6 +47,10 @@ def times(card, name, problem, mode="cold", column="median_us"):
     return rows.pivot(index="shape", columns="variant", values=column)
 
 
+def observations(card, name):
+    return {each["name"]: each["value"] for each in run(card, name).of_kind(ObservationRecord)}
+
+
 def each(form, *values):
     return "; ".join(form.format(value) for value in values)
 
@@ -127,10 +131,7 @@ def any_shape(card):
 
 def harness_check(card):
     rows = run(card, "harness_check").frame.query("headline")
-    seen = {
-        each["name"]: each["value"]
-        for each in run(card, "harness_check").of_kind(ObservationRecord)
-    }
+    seen = observations(card, "harness_check")
     others = {name: us[0] for name, us in seen["other timers"]["us"].items()}
     honest = rows[~rows["problem"].isin(NOT_HONEST_CASES) & ~rows["faulty"]]
     shortest = rows.query("problem == 'spin'")["median_us"].min()
@@ -232,9 +233,37 @@ def decode_step(card):
         "each small operation over PyTorch, worst case",
         f"{small.versus(['prebound', 'tuned'], 'torch', 'cold').worst['speedup']:.2f}×",
     )
+    if "decode_attention" in set(whole.frame["problem"]):
+        yield from decode_attention(whole.select("decode_attention"))
+
+
+def decode_attention(attention):
+    ahead, us = attention.versus("tuned", attention.variants("peer"), "cold"), attention.pivot()
+    yield "attention at contexts of 128; 1,024; 8,192; 32,768", each("{:.1f} µs", *us["tuned"])
+    yield (
+        "over the better peer; at the worst context",
+        each("{:.2f}×", ahead.geomean, ahead.worst["speedup"]),
+    )
 
 
 def gguf_model(card):
+    seen = observations(card, "gguf_model")
+    yield "tokens a second, over 128 tokens", f"{seen['tokens_per_s']:,.0f}"
+    yield "over llama.cpp's rate", f"{seen['tokens_per_s'] / llama_cpp.TOKENS_PER_S[card]:.1f}×"
+    token = run(card, "gguf_model").select("decode_token")
+    token_us, shares = token.pivot(), token.pivot("roof_share")
+    for name in token.variants():
+        yield f"`{name}` at contexts of 128; 1,024; 8,192", each("{:,.0f} µs", *token_us[name])
+    best = shares[token.variants("kernel")].max(axis=1)
+    yield "the fastest one's share of the DRAM roof there", each("{:.0%}", *best)
+    second = run(card, "gguf_model").select("decode_token of Llama-3.1-8B")
+    yield (
+        "the same in the shapes of Llama-3.1-8B, at 128",
+        f"{second.pivot('roof_share')[second.variants('kernel')].max(axis=None):.0%}",
+    )
+    agreed = seen["agreement"]
+    yield "greedy tokens that are the reference's, of 128", str(agreed["same_tokens"])
+    yield "the logits' RMS error, at the worst position", f"{agreed['logits']:.1%}"
     timed = load_model().tensors.query("use == 'timed'")
     us = sum(
         times(card, "gguf_model", f"gemv_{t.type}")["tuned"][f"n={t.n} k={t.k}"]
@@ -242,7 +271,7 @@ def gguf_model(card):
     )
     at_roof = timed["bytes"].sum() / run(card, "gguf_model").roofs["value"]["dram_read"] / 1e3
     yield (
-        "the products of a token; their bytes at the DRAM roof",
+        "the products, each timed alone; their bytes at the DRAM roof",
         each("{:.2f} ms", us / 1e3, at_roof / 1e3),
     )
 
@@ -303,10 +332,9 @@ def all_reduce(card):
     )
 
 
-@functools.cache
 def observed(card, name):
-    (record,) = run(card, name).of_kind(ObservationRecord)
-    return record["value"]
+    (value,) = observations(card, name).values()
+    return value
 
 
 def why_slow(card):
