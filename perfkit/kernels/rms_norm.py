@@ -6,7 +6,7 @@ tuned       The row and its weights stay in registers. If SMs would idle, blocks
 tuned_pdl   The tuned kernel starts while the previous launch ends.
 moves_only  This probe copies the matrix, and computes nothing.
 
-The arithmetic is in `parts/normalize.py`.
+The tuned kernel's arithmetic is in `parts/normalize.py`.
 """
 
 from functools import partial
@@ -21,12 +21,26 @@ from perfkit.kernels.parts import (
     normalize,
     operands,
     row_kernels,
+    rowwise,
     tiling,
     traffic,
+    typed,
 )
 from perfkit.kernels.parts.tiling import Tiling
 from perfkit.kernels.parts.variants import planned_variants
-from perfkit.lang import Array, Bytes, Kernel, Launch, Stream, launcher, ptx, specialized
+from perfkit.lang import (
+    Array,
+    Bytes,
+    Kernel,
+    Launch,
+    Stream,
+    cuda,
+    f32,
+    launcher,
+    ptx,
+    reductions,
+    specialized,
+)
 from perfkit.spec.problem import Problem
 
 EPS = 1e-6
@@ -53,6 +67,43 @@ problem = Problem(
     magnitude=lambda: 0,
     edge_cases=edge_cases.OF_NORMS,
 )
+
+
+@specialized
+def two_passes(config: Tiling) -> Kernel:
+    """A block loops over its row twice, and keeps nothing in between."""
+    count = config.values_per_thread
+    tile_width = config.tile_width
+    make_cursor = rowwise.cursor_maker(config)
+    _, _, _, load, store = rowwise.access(config)
+    load_weights = rowwise.access(config, weights=True).load
+    squares_of = normalize.sum_of_squares(count)
+    row_sum = reductions.block_reduce("sum", config.threads)
+
+    def kernel(
+        x: Bytes, out: Bytes, weight: Bytes, eps: float, cols: int, x_pitch: int, out_pitch: int
+    ) -> None:
+        values, weights = cuda.local.array(count, f32), cuda.local.array(count, f32)
+        slots = cuda.shared.array(32, f32, alignment=16)
+        source = x, ptx.block() * x_pitch, 1
+        target = out, ptx.block() * out_pitch, 1
+        cursor = make_cursor(source, ptx.thread(), cols)
+        squares, done = f32(0), 0
+        while done < cols:
+            load(values, source, cursor, done)
+            squares += squares_of(values)
+            done += tile_width
+        scale = ptx.rsqrt(ptx.fma(row_sum(squares, slots), ptx.reciprocal(f32(cols)), eps))
+        done = 0
+        while done < cols:
+            load(values, source, cursor, done)
+            load_weights(weights, (weight, 0, 1), cursor, done)
+            for i in range(count):
+                values[i] = values[i] * scale * weights[i]
+            store(target, cursor, done, values)
+            done += tile_width
+
+    return Kernel(kernel, config.threads, min_arch=typed.min_arch(config.dtype))
 
 
 @specialized
@@ -97,6 +148,14 @@ def launches(
     return row_kernels.launches(partial(rms_norm, pdl=pdl), config, x, out, weight, *scalars)
 
 
+def plain(x: View, weight: View, out: View, eps: float, wide: bool) -> list[Launch]:
+    x, out = checked(x, weight, out)
+    config = tiling.plain(x, tiling.widest_layout(x, out, weight) if wide else "scalar")
+    rows, cols = x.shape
+    pitches = operands.pitch(x), operands.pitch(out)
+    return [two_passes(config).over(rows, x, out, weight, eps, cols, *pitches)]
+
+
 def fitted(x: View, weight: View, out: View, eps: float, pdl: bool) -> list[Launch]:
     x, out = checked(x, weight, out)
     return launches(x, weight, out, eps, launch_rule.for_rewriting(x, out, weight, pdl=pdl), pdl)
@@ -107,8 +166,7 @@ def two_pass(
     x: Array, weight: Array, out: Array, eps: float = EPS, stream: Stream = None
 ) -> list[Launch]:
     """A block reads its row twice with scalar loads: to sum the squares, and to scale it."""
-    x, out = checked(x, weight, out)
-    return launches(x, weight, out, eps, tiling.plain(x, "scalar"))
+    return plain(x, weight, out, eps, wide=False)
 
 
 @launcher
@@ -116,8 +174,7 @@ def wide_loads(
     x: Array, weight: Array, out: Array, eps: float = EPS, stream: Stream = None
 ) -> list[Launch]:
     """Moves 16 bytes at once, which cuts the instructions and the waits to a quarter or less."""
-    x, out = checked(x, weight, out)
-    return launches(x, weight, out, eps, tiling.plain(x, tiling.widest_layout(x, out, weight)))
+    return plain(x, weight, out, eps, wide=True)
 
 
 @launcher

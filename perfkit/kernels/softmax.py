@@ -183,6 +183,7 @@ def online_softmax(config: Tiling, pdl: bool) -> Kernel:
     one_tile = config.one_tile
     load = rowwise.access(config, -math.inf).load
     _, _, _, load_own, store = rowwise.access(config, -math.inf, own_share=True)
+    own_share_first = rowwise.own_share_first(config)
     scale_of = row_scale(config)
     warp_max = reductions.warp_reduce("max", config.threads_per_row)
     thread_max = reductions.thread_reduce("max", count)
@@ -203,6 +204,7 @@ def online_softmax(config: Tiling, pdl: bool) -> Kernel:
             if one_tile or done + tile_width >= cursor[2]:
                 break
             done += tile_width
+        own_share_first(values)
         scale = scale_of(top, total, slots, target, cursor)
         while True:
             for i in range(count):

@@ -63,6 +63,9 @@ def operation(config: Tiling, norm: str, weighted: bool) -> DeviceFunction:
     # Every load of the weights fills one of these registers.
     words_per_load = 1 if config.layout in ("scalar", "ragged") else 4
     hides_latency = weighted and config.layout not in ("staged", "packed")
+    own_share_first = rowwise.own_share_first(config)
+    # Only one vector of a spread row's weights is loaded.
+    loaded_words = words_per_load if config.spread > 1 else words
     squares_of = sum_of_squares(count)
     row_sum = across_blocks.row_reduce("sum", config)
 
@@ -85,10 +88,11 @@ def operation(config: Tiling, norm: str, weighted: bool) -> DeviceFunction:
             if is_last:
                 break
             done += tile_width
+        own_share_first(values)
         if hides_latency:
             # This keeps ptxas from sinking the weights' loads to after the reduction. The shift
             # gives 0, except in a thread past the last row, which stores nothing.
-            for i in range(0, words, words_per_load):
+            for i in range(0, loaded_words, words_per_load):
                 squares = ptx.depend_on(squares, ptx.as_float(raw_weights[i]), cursor[3] >> 63)
         squares = row_sum(squares, slots, target, cursor)
         if is_rms:

@@ -96,7 +96,8 @@ def access(
 ) -> Access:
     """Loads give `fill` beyond the row.
 
-    own_share: where the row is `spread`, only the vectors that this block writes are accessed.
+    own_share: where the row is `spread`, only the vector that this block writes is accessed. It is
+        then the first of a thread's values, which is where `own_share_first` puts it.
     weights: the row is a vector that every row of the matrix reads, at its own columns.
     """
     space: ptx.Space = "global"
@@ -123,11 +124,13 @@ def access(
     def locate(cursor: Cursor, done: int) -> tuple[int, int]:
         """Returns the thread's first column, and the distance from there to the vectors' end."""
         col = cursor[1] + done + cursor[0] * width
+        if spread > 1:
+            col += step * cuda.blockIdx.y
         return col, i32(cursor[2] - col if one_tile else min(cursor[2] - col, FAR))
 
     @device_function
     def is_inside(j: int, left: int) -> bool:
-        return (full or j * step < left) and (spread == 1 or j % spread == cuda.blockIdx.y)
+        return (full or j * step < left) and (spread == 1 or j == 0)
 
     @device_function
     def fetch(raw: LocalArray, row: Row, cursor: Cursor, done: int) -> None:
@@ -156,6 +159,23 @@ def access(
         store_edges(row, cursor, done, values)
 
     return Access(words, fetch, unpack, load, store)
+
+
+@functools.cache
+def own_share_first(config: Tiling) -> DeviceFunction:
+    """Where the row is `spread`, moves the vector that this block writes to the front of `values`.
+
+    The compiler can then drop all work on the other vectors that would follow the reduction.
+    """
+    spread, width = config.spread, config.width
+
+    @device_function
+    def move(values: LocalArray) -> None:
+        for j in range(1, spread):
+            for i in range(width):
+                values[i] = ptx.selp(values[j * width + i], values[i], cuda.blockIdx.y == j)
+
+    return move
 
 
 @device_function

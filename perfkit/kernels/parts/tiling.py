@@ -32,7 +32,8 @@ class Tiling(NamedTuple):
     one_tile: one tile covers a row, which therefore stays in registers.
     many: there are more rows than the card can work on in one wave.
     streaming: loads are no-allocate ones, because the row will not be read again.
-    spread: this many blocks or clusters each read the whole row, and write their share of it.
+    spread: this many blocks or clusters each read the whole row. It is 1, or `vectors_per_thread`,
+        and then block j of the grid's y axis writes only each thread's vector j.
     launch: "second" means that blocks share a row without a cluster, after a "first" launch.
     """
 

@@ -166,3 +166,19 @@ def element_load(dtype: str) -> DeviceFunction:
         return values[0]
 
     return load_value
+
+
+@functools.cache
+def read_only_load(dtype: str) -> DeviceFunction:
+    """Like `element_load`, for an array that no running launch writes. Loops over it unroll."""
+    size = size_of(dtype)
+    load, unpack = ptx.ld_nc_element(size), access(dtype, 1).unpack
+
+    @device_function
+    def load_value(x: Pointer, index: int) -> float:
+        raw, values = cuda.local.array(1, i32), cuda.local.array(1, f32)
+        raw[0] = load(x, size * index)
+        unpack(values, raw, 0)
+        return values[0]
+
+    return load_value

@@ -62,6 +62,12 @@ def maximum(a: float, b: float) -> float:
     return np.maximum(f32(a), f32(b))
 
 
+@instruction("{.reg .pred p; setp.ne.b32 p, $3, 0; selp.f32 $0, $1, $2, p;}", "f", "ffr", pure=True)
+def selp(a: float, b: float, chosen: bool) -> float:
+    """`a if chosen else b`. On a local array, LLVM can turn Python's form into a dynamic index."""
+    return a if chosen else b
+
+
 @instruction(
     "{.reg .f32 a; mov.f32 a, $2; cos.approx.f32 $0, a; sin.approx.f32 $1, a;}",
     "ff",

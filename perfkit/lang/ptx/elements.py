@@ -54,6 +54,21 @@ def ld_words(nbytes: int, space: Space, fill: int) -> DeviceFunction:
     return load
 
 
+@functools.cache
+def ld_nc_element(size: int) -> DeviceFunction:
+    """Makes a read-only load of an element. The compiler may move it, as it does Python's loads."""
+
+    @instruction(
+        f"ld.{_access('global', size).replace('.', '.nc.')} $0, [$1];", "r", "p", pure=True
+    )
+    def load(array: Pointer, index: int) -> int:
+        word = words_as(i32, 0)
+        word.view(np.int8)[:size] = _bytes(array, index, size)
+        return word[0]
+
+    return load
+
+
 _UNALIGNED = {
     4: " ".join(f"mov.b32 ${at}, 0; @p ld.global.b32 ${at}, [$4+{4 * at}];" for at in range(4)),
     # Three aligned words always lie inside the vector. Around them are either a fourth word, or
