@@ -43,6 +43,10 @@ def test_every_shape_gets_a_valid_configuration(rows, cols, dtype, card, gap, da
             assert config.blocks_per_row == 1 or config.threads > 32
             assert config.cluster <= {75: 1, 80: 1}.get(arch, 16 if sms == 132 else 8)
             assert out is not x or (config.spread == 1 and config.launch == "only")
+            assert config.spread in (1, config.vectors_per_thread)
+            if config.shared_tiles:
+                assert (arch, sms) == (90, 132) and config.layout in ("aligned", "ragged")
+                assert config.spread == 1 and not config.one_tile
             if config.layout == "staged":
                 assert x.dense and at_once * cols * x.dtype.itemsize <= tiling.STAGE_BYTES
             if config.layout == "packed":

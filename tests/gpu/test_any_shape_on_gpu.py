@@ -36,6 +36,16 @@ def test_the_rule_s_other_configurations(name, rows, cols):
     check(name, "tuned", {"rows": rows, "cols": cols, "dtype": "float16"})
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("softmax", "float32"), ("rms_norm", "bfloat16")])
+@pytest.mark.parametrize(("rows", "cols"), [(5, 2_000_000), (9, 300_001), (128, 152_064)])
+def test_long_rows_in_shared_memory(name, dtype, rows, cols):
+    shape = {"rows": rows, "cols": cols, "dtype": dtype}
+    (kernel,) = pk.builtin(name)[1]["tuned"].kernels(**shape)
+    if "shared memory" not in kernel.name:
+        pytest.skip("needs a whole H100 or H200")
+    check(name, "tuned", shape)
+
+
 def test_a_row_too_long_for_a_cluster_may_be_written_in_place():
     case = Case(softmax.problem, {"rows": 2, "cols": 1_000_001}, seed=0)
     x = guarded(case.inputs["x"], 1)

@@ -29,9 +29,10 @@ MBARRIER_BYTES = 8
 SLOT_BYTES = 8
 
 
-def shared_bytes(blocks: int) -> int:
-    """The dynamic shared memory holds an mbarrier, every block's first value, and every second."""
-    return MBARRIER_BYTES + SLOT_BYTES * blocks if blocks > 1 else 0
+def shared_bytes(config: Tiling) -> int:
+    """After any shared tiles come an mbarrier, every block's first value, and every second."""
+    blocks = config.blocks_per_row
+    return config.shared_tile_bytes + (MBARRIER_BYTES + SLOT_BYTES * blocks if blocks > 1 else 0)
 
 
 @device_function
@@ -67,16 +68,21 @@ def all_gather(config: Tiling) -> AllGather:
     mailbox_step = typed.VECTOR_BYTES * config.threads
     size = typed.size_of(config.dtype)
     load_word, store_word = ptx.ld_words(4, "global", 0), ptx.st_element(4, "global")
+    offset = config.shared_tile_bytes
+
+    @device_function
+    def mbarrier() -> int:
+        return shared_address() + offset
 
     @device_function
     def slot(i: int, rank: int) -> int:
-        return shared_address() + MBARRIER_BYTES + 4 * (i * blocks + rank)
+        return mbarrier() + MBARRIER_BYTES + 4 * (i * blocks + rank)
 
     @device_function
     def init_cluster() -> None:
         if ptx.thread() == 0:
-            ptx.mbarrier_init(shared_address(), 1)
-            ptx.mbarrier_arrive_expect_tx(shared_address(), SLOT_BYTES * blocks)
+            ptx.mbarrier_init(mbarrier(), 1)
+            ptx.mbarrier_arrive_expect_tx(mbarrier(), SLOT_BYTES * blocks)
         ptx.barrier_cluster_arrive()
 
     @device_function
@@ -84,9 +90,9 @@ def all_gather(config: Tiling) -> AllGather:
         rank = ptx.block() & (blocks - 1)
         ptx.barrier_cluster_wait()  # Every mbarrier is initialised before any block sends to it.
         if ptx.thread() < blocks:
-            ptx.st_async_f32(ptx.thread(), slot(0, rank), first, shared_address())
-            ptx.st_async_f32(ptx.thread(), slot(1, rank), second, shared_address())
-        ptx.mbarrier_wait_cluster(shared_address(), 0)
+            ptx.st_async_f32(ptx.thread(), slot(0, rank), first, mbarrier())
+            ptx.st_async_f32(ptx.thread(), slot(1, rank), second, mbarrier())
+        ptx.mbarrier_wait_cluster(mbarrier(), 0)
 
     @device_function
     def mailbox_slot(target: Row, cursor: Cursor, receiver: int, sender: int) -> int:

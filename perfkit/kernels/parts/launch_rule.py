@@ -10,7 +10,7 @@ The thresholds were tuned on an H200. `tools/tune_rows.py` shows what the rule g
 | up to 2,048 vectors | a part of a warp, a warp or a block | The row stays in registers. |
 | longer, or long and few | a cluster | It stays in registers, and more SMs move it. |
 | beyond a cluster's registers, and up to 3 | many blocks, twice | All SMs move it. |
-| the same, and more | a cluster, twice | It needs only one launch. |
+| the same, and more | a cluster, in shared memory | Up to 1.5 MB of it is read only once. |
 
 A reduction keeps nothing, so it loops over a long row, and takes a cluster only if rows are few.
 """
@@ -49,6 +49,10 @@ FEW_ROWS = 64
 BLOCK_VECTORS = 2048
 # Up to this many rows, clusters would leave so much of the card idle that two launches are faster.
 TWO_LAUNCH_ROWS = 3
+# Up to this many rows, every cluster of the largest size runs at once, even with large blocks.
+ONE_WAVE_ROWS = 8
+# Where tiles lie in shared memory, a thread takes this many vectors of each.
+SHARED_TILE_VECTORS = 4
 
 
 def for_reduction(x: View, out: View) -> Tiling:
@@ -123,7 +127,13 @@ def _vectorized(x: View, layout: Layout, max_vectors: int, separate: bool) -> Ti
     if separate and layout != "scalar" and beyond_cluster and rows <= TWO_LAUNCH_ROWS:
         threads_per_row = min(power_of_two(ceil_div(vectors, max_vectors)), 256 * 512)
         return _covering(x, layout, threads_per_row, 512, max_vectors)._replace(launch="second")
+    if layout != "scalar" and (config := _in_shared_memory(x, layout, max_vectors)):
+        return config
     if rows <= FEW_ROWS // 4 and vectors > 256 and cols <= 4096 and separate:
+        # A spread row's threads hold only one vector of the weights, so they can take more of x.
+        count = ceil_div(vectors, 128)
+        if count <= 8 and 2 * rows * count <= driver.processors():
+            return Tiling(x.dtype.name, layout, 128, count, 128, spread=count)
         threads = power_of_two(ceil_div(vectors, 4))
         return shared_by(threads, threads)
     if rows <= FEW_ROWS and vectors > 512 and cols > 4096 and largest > 1:
@@ -138,6 +148,29 @@ def _vectorized(x: View, layout: Layout, max_vectors: int, separate: bool) -> Ti
     largest_block = 512 if vectors <= 512 * max_vectors else MAX_THREADS
     threads_per_row = min(_threads_per_row(x, layout), largest_block)
     return _covering(x, layout, threads_per_row, _block_size(x, threads_per_row), max_vectors)
+
+
+def _in_shared_memory(x: View, layout: Layout, max_vectors: int) -> Tiling | None:
+    """For long rows that are better kept in a cluster's shared memory than in its registers.
+
+    Small blocks are preferred: more clusters then share an SM, and some load while others store.
+    """
+    rows, vectors = x.shape[0], _vectors(x, layout)
+    if _largest_cluster() < 16:  # Other cards may have too little shared memory.
+        return None
+    # This many vectors fill a tile of 16 small blocks, or their registers.
+    tile, in_registers = 16 * 256 * SHARED_TILE_VECTORS, 16 * 256 * max_vectors
+    is_long = vectors > 2 * (tile if rows > ONE_WAVE_ROWS else in_registers)
+    if is_long and (rows <= ONE_WAVE_ROWS or vectors > 6 * tile):
+        cluster, threads, tiles = 16, 512, 3
+    elif is_long:
+        cluster, threads, tiles = 16, 256, 3 if vectors <= 4 * tile else 4
+    elif rows >= 2 * FEW_ROWS and in_registers < vectors <= 3 * tile // 2:
+        cluster, threads, tiles = 8, 256, 3
+    else:
+        return None
+    config = Tiling(x.dtype.name, layout, cluster * threads, SHARED_TILE_VECTORS, threads)
+    return config._replace(shared_tiles=tiles)
 
 
 def _threads_per_row(x: View, layout: Layout) -> int:

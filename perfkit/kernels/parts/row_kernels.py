@@ -46,6 +46,7 @@ def over_rows(
     make_cursor = rowwise.cursor_maker(config)
     wait = pdl_wait(config, pdl)
     prefetch = _bulk_prefetch(config, wanted=not reduces)
+    copy_to_shared = rowwise.copy_to_shared(config)
     init_cluster = across_blocks.all_gather(config).init
     full = config.layout == "full"
     tile_width = config.tile_width
@@ -59,6 +60,7 @@ def over_rows(
         cursor = make_cursor(source, thread, length)
         init_cluster()
         wait(source, cursor)
+        copy_to_shared(source, cursor)
         prefetch(x, row, sizes)
         operation(source, target, cursor, extras)
 
@@ -196,7 +198,7 @@ def kernel(fn: Callable[..., None], config: Tiling, pdl: bool) -> Kernel:
         config.threads,
         min_arch=80 if staged else typed.min_arch(config.dtype),
         min_blocks_per_sm=MAX_THREADS // config.threads if needs_cap else None,
-        shared_bytes=STAGE_BYTES if staged else across_blocks.shared_bytes(config.blocks_per_row),
+        shared_bytes=STAGE_BYTES if staged else across_blocks.shared_bytes(config),
         pdl=pdl,
         cluster=config.cluster,
     )

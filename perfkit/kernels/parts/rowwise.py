@@ -15,6 +15,7 @@ from perfkit.lang import (
     i32,
     i64,
     ptx,
+    u8,
 )
 
 # A row is an array of bytes, the index of the row's first element, and the elements' stride.
@@ -119,6 +120,8 @@ def access(
     vector_words = vector.words * vectors
     words = vector_words + config.edges_per_thread
     fetch_edges, unpack_edges, store_edges = _edge_access(config, fill, space, vector_words, spread)
+    shared_cols = 0 if weights else config.shared_tiles * config.tile_width
+    load_shared = _shared_load(config, fill) if shared_cols else _no_shared_load
 
     @device_function
     def locate(cursor: Cursor, done: int) -> tuple[int, int]:
@@ -135,8 +138,11 @@ def access(
     @device_function
     def fetch(raw: LocalArray, row: Row, cursor: Cursor, done: int) -> None:
         col, left = locate(cursor, done)
-        for j in range(vectors):
-            load_vector(raw, j, row[0], row[1] + (col + j * step) * row[2], is_inside(j, left))
+        if shared_cols > 0 and done < shared_cols:
+            load_shared(raw, done, left)
+        else:
+            for j in range(vectors):
+                load_vector(raw, j, row[0], row[1] + (col + j * step) * row[2], is_inside(j, left))
         fetch_edges(raw, row, cursor, done)
 
     @device_function
@@ -162,6 +168,49 @@ def access(
 
 
 @functools.cache
+def copy_to_shared(config: Tiling) -> DeviceFunction:
+    """The function starts copying a thread's vectors of the `shared_tiles`, all at once.
+
+    Only that thread reads them, so they need no barrier.
+    """
+    vectors = config.shared_tiles * config.vectors_per_thread
+    width, threads = config.width, config.threads
+    step = config.threads_per_row * width
+    size = typed.size_of(config.dtype)
+
+    @device_function
+    def copy(row: Row, cursor: Cursor) -> None:
+        tiles = cuda.shared.array(0, u8, alignment=16)
+        col = cursor[1] + cursor[0] * width
+        for j in range(vectors):
+            if col + j * step < cursor[2]:
+                at = 16 * (j * threads + ptx.thread())
+                ptx.cp_async_up_to_16(tiles, at, row[0], size * (row[1] + col + j * step), 16)
+        ptx.cp_async_commit_group()
+
+    return copy if vectors else _no_copy
+
+
+def _shared_load(config: Tiling, fill: float) -> DeviceFunction:
+    """The function loads a copied tile. `left` is the distance to the vectors' end."""
+    vectors, width, threads = config.vectors_per_thread, config.width, config.threads
+    step = config.threads_per_row * width
+    block_shift = config.blocks_per_row.bit_length() - 1
+    load_vector = typed.access(config.dtype, width, fill, "shared").load
+    wait_for_copies = ptx.cp_async_wait_group(0)
+
+    @device_function
+    def load(raw: LocalArray, done: int, left: int) -> None:
+        wait_for_copies()
+        tiles = cuda.shared.array(0, u8, alignment=16)
+        first = i32((done >> block_shift) + ptx.thread() * width)
+        for j in range(vectors):
+            load_vector(raw, j, tiles, i32(first + j * threads * width), j * step < left)
+
+    return load
+
+
+@functools.cache
 def own_share_first(config: Tiling) -> DeviceFunction:
     """Where the row is `spread`, moves the vector that this block writes to the front of `values`.
 
@@ -176,6 +225,16 @@ def own_share_first(config: Tiling) -> DeviceFunction:
                 values[i] = ptx.selp(values[j * width + i], values[i], cuda.blockIdx.y == j)
 
     return move
+
+
+@device_function
+def _no_copy(row: Row, cursor: Cursor) -> None:
+    pass
+
+
+@device_function
+def _no_shared_load(raw: LocalArray, done: int, left: int) -> None:
+    pass
 
 
 @device_function

@@ -35,6 +35,7 @@ class Tiling(NamedTuple):
     spread: this many blocks or clusters each read the whole row. It is 1, or `vectors_per_thread`,
         and then block j of the grid's y axis writes only each thread's vector j.
     launch: "second" means that blocks share a row without a cluster, after a "first" launch.
+    shared_tiles: this many of a row's first tiles are copied to shared memory, and read from there.
     """
 
     dtype: str
@@ -47,6 +48,7 @@ class Tiling(NamedTuple):
     streaming: bool = False
     spread: int = 1
     launch: Literal["only", "first", "second"] = "only"
+    shared_tiles: int = 0
 
     def __str__(self) -> str:
         parts = [
@@ -58,6 +60,8 @@ class Tiling(NamedTuple):
         parts += [name for name in flags if getattr(self, name)]
         if self.spread > 1:
             parts.append(f"spread {self.spread}")
+        if self.shared_tiles:
+            parts.append(f"{self.shared_tiles} tiles in shared memory")
         if self.launch != "only":
             parts.append(f"{self.launch} launch")
         return ", ".join(parts)
@@ -86,6 +90,11 @@ class Tiling(NamedTuple):
     @property
     def blocks_per_row(self) -> int:
         return max(self.threads_per_row // self.threads, 1)
+
+    @property
+    def shared_tile_bytes(self) -> int:
+        """A block's part of the `shared_tiles`, which lies at the start of its shared memory."""
+        return self.shared_tiles * self.vectors_per_thread * self.threads * typed.VECTOR_BYTES
 
     @property
     def cluster(self) -> int:
