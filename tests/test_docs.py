@@ -33,6 +33,7 @@ def blocks(page, language):
         "docs/reports.md",
         "docs/why.md",
         "docs/tuning.md",
+        "docs/fast-kernel.md",
     ],
 )
 def test_the_comparisons_run(page):
@@ -44,8 +45,10 @@ def test_the_comparisons_run(page):
                 continue
             pytest.skip("PyTorch is not installed")
         exec(block, scope)
-        seen |= set(scope["run"].frame["status"])
-    needs_gpu = page in ("README.md", "docs/cuda-cpp.md", "docs/why.md")
+        if "run" in scope:
+            seen |= set(scope["run"].frame["status"])
+    assert seen
+    needs_gpu = page in ("README.md", "docs/cuda-cpp.md", "docs/why.md", "docs/fast-kernel.md")
     assert seen - {"skipped"} == (set() if needs_gpu and driver.why_no_gpu() else {"ok"})
 
 

@@ -352,6 +352,9 @@ def why_slow(card):
         "later flaws in Triton and CUDA C++ that are the first finding",
         f"{later} of {len(PLANTED_LATER)}",
     )
+    at_roof = whole.frame.query("headline and variant == 'tuned' and roof_share >= 0.85")
+    faulted = at_roof["problem"].isin(whole.findings["problem"]).sum()
+    yield "built-in kernels at 85% of their roof with a finding", f"{faulted} of {len(at_roof)}"
     yield "added by explaining three small variants", f"{observed(card, 'why_slow'):.1f} s"
 
 

@@ -8,7 +8,7 @@ from perfkit.spec import Problem, Variant
 
 
 def _ours(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """`perfkit.ops.rms_norm`, eagerly."""
+    """Calls perfkit.ops.rms_norm eagerly."""
     from perfkit import ops
 
     return ops.rms_norm(x, weight, eps)

@@ -78,8 +78,9 @@ def under_variants(run: RunData) -> Block:
     listings = Listings(run.sources)
     markup = ""
     rows = []
-    for group, variants in _described(run).items():
-        if len(set(run.frame["problem"])) > 1:
+    groups = _described(run)
+    for group, variants in groups.items():
+        if len(groups) > 1:
             markup += f"<p><strong>{_escaped(group)}</strong></p>"
         for (name, label, about), problems in variants.items():
             rows.append({"problem": group, "variant": label, "idea": about})
@@ -106,7 +107,7 @@ def _described(run: RunData) -> dict[str, dict[tuple[str, str, str], list[str]]]
     everyone = run.frame["problem"].nunique()
     groups: dict[str, dict[tuple[str, str, str], list[str]]] = {}
     for key, users in sorted(owners.items(), key=lambda item: len(item[1]) == everyone):
-        group = "all" if 1 < len(users) == everyone else ", ".join(users)
+        group = "every problem" if 1 < len(users) == everyone else ", ".join(users)
         groups.setdefault(group, {})[key] = list(users)
     return groups
 
