@@ -23,6 +23,8 @@ lab: $(SETUP)
 
 test-full: FULL := --full
 test test-full: $(SETUP)
+	@# Tests start many processes, which would each compile perfkit under PYTHONDONTWRITEBYTECODE.
+	$(PYTHON) -m compileall -q perfkit
 	$(PYTHON) -m pytest -q -n auto --dist loadgroup -m "not alone" $(FULL) $(ARGS)
 	$(PYTHON) -m pytest -q -m alone tests/gpu $(FULL)
 

@@ -371,6 +371,7 @@ def best_configuration(card):
     yield "its winner's time over the full sweep's, worst shape", f"{max(losses):.3f}"
 
 
+@functools.cache
 def metrics(card):
     """By label, of the studies that this card has recorded."""
     studies = [device, nn_kernels, any_shape, harness_check, quant_gemv, decode_step, gguf_model]
