@@ -213,6 +213,7 @@ def log_axis(panel: Axes, which: str, suffix: str = "") -> None:
     if spread < 2.6:
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     else:
+        steps: tuple[float, ...]
         steps = (1, 1.5, 2, 3, 5, 7) if spread < 10 else (1, 2, 5) if spread < 150 else (1,)
         if which == "x" and steps == (1, 2, 5) and high >= 2000:
             steps = 1, 3  # Labels this long would touch each other.
