@@ -57,6 +57,15 @@ def test_every_shape_gets_a_valid_configuration(rows, cols, dtype, card, gap, da
                 assert config.threads_per_row < cols // config.width
 
 
+@pytest.mark.parametrize("cols", [152_064, 300_001, 500_000, 655_360])
+def test_long_rows_of_up_to_1_25_mib_are_read_once(cols):
+    x, out = (matrix(128, cols, "bfloat16", address, 0) for address in (1 << 56, 1 << 57))
+    with driver.planning_for(90, 132):
+        config = launch_rule.for_rewriting(x, out, pdl=False)
+    # The last tile stays in registers.
+    assert (config.shared_tiles + 1) * config.tile_width >= cols
+
+
 def test_a_thousand_widths_share_few_kernels():
     widths = np.unique(np.geomspace(8, 2**20, 1500).astype(int))
     plan = pk.builtin("rms_norm")[1]["tuned"].kernels

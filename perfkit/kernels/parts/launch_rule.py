@@ -10,7 +10,7 @@ The thresholds were tuned on an H200. `tools/tune_rows.py` shows what the rule g
 | up to 2,048 vectors | a part of a warp, a warp or a block | The row stays in registers. |
 | longer, or long and few | a cluster | It stays in registers, and more SMs move it. |
 | beyond a cluster's registers, and up to 3 | many blocks, twice | All SMs move it. |
-| the same, and more | a cluster, in shared memory | Up to 1.5 MB of it is read only once. |
+| the same, and more | a cluster, in shared memory | Only what does not fit is read twice. |
 
 A reduction keeps nothing, so it loops over a long row, and takes a cluster only if rows are few.
 """
