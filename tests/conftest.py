@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -16,6 +17,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# With PyTorch and Numba loaded, a full garbage collection is slow, so collections are made rarer.
+gc.set_threshold(50_000)
 
 # The simulator is chosen before Numba is imported, so test_simulator.py runs these in a child.
 collect_ignore = [] if SIMULATED else ["simulated"]
