@@ -154,6 +154,14 @@ def _in_shared_memory(x: View, layout: Layout, max_vectors: int) -> Tiling | Non
     """For long rows that are better kept in a cluster's shared memory than in its registers.
 
     Small blocks are preferred: more clusters then share an SM, and some load while others store.
+    Small blocks have 256 threads, and large ones 512. Any other row gets None.
+
+    | rows | a row's size | cluster |
+    | --- | --- | --- |
+    | up to 8 | beyond the registers of 16 large blocks | 16 large blocks |
+    | more | over 1.5 MiB | 16 large blocks |
+    | more | over 512 KiB | 16 small blocks |
+    | 128 or more | beyond the registers of 16 small blocks, up to 384 KiB | 8 small blocks |
     """
     rows, vectors = x.shape[0], _vectors(x, layout)
     if _largest_cluster() < 16:  # Other cards may have too little shared memory.
