@@ -42,6 +42,27 @@ def test_functions_are_judged_against_the_first(device):
     assert "Warning" not in run.section.verdict().text and "single draw" not in str(run)
 
 
+def test_every_function_gets_a_shape_s_types_and_tuples_as_they_are(device):
+    def inputs(size, dtype):
+        return torch.randn(size, dtype=dtype)
+
+    def supports(size, dtype):
+        return size == (2, 3) and dtype == torch.float16
+
+    shapes = [{"size": (2, 3), "dtype": dtype} for dtype in (torch.float16, torch.float32)]
+    run = bench(
+        device,
+        [silu, pk.Variant(F.silu, supports=supports)],
+        inputs,
+        shapes,
+        bytes=lambda size, dtype: math.prod(size) * dtype.itemsize,
+        explain=pk.Explain(variants=[], shapes={"dtype": torch.float16}),
+    )
+    assert run.frame["shape"][0] == "size=2x3 dtype=float16"
+    assert run.frame["status"].tolist() == ["ok", "ok", "ok", "skipped"]
+    assert run.frame["bytes"].tolist() == [12, 12, 24, 24]
+
+
 def test_inputs_are_seeded_and_drawn_twice_and_the_user_s_generator_is_left_alone(device):
     def draws(seed):
         seen = []

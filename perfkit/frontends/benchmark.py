@@ -13,7 +13,6 @@ from perfkit.frontends.positional import CALL, Positional, arguments_of, named_i
 from perfkit.harness.compare import compare
 from perfkit.report.run import Run
 from perfkit.spec import Adapter, Default, Problem, Tolerance, Variant, Variants, calls
-from perfkit.spec.shapes import rows_of
 from perfkit.spec.variant import checked_variants, flattened
 
 Shapes = Iterable[Mapping[str, object]] | None
@@ -95,19 +94,17 @@ def declare(
     if not callable(inputs):
         require(shapes is None, "Ready tensors have their shape. With shapes=, pass a function.")
         shapes = [described(inputs, truth.fn)]
-    keys = _Keys()
-    plain = keys.as_text([{}] if shapes is None else rows_of(shapes))
     problem = Problem(
         name or first.name,
-        _Inputs(inputs, truth.fn, keys),
+        _Inputs(inputs, truth.fn),
         truth,
-        flops=None if flops is None else _Cost(flops, keys),
-        bytes=None if nbytes is None else _Cost(nbytes, keys),
+        flops=None if flops is None else _Cost(flops),
+        bytes=None if nbytes is None else _Cost(nbytes),
         edge_cases=_edge_cases({} if edge_cases is None else edge_cases, truth.fn),
         tolerance=tolerance,
         arrays="torch",
     )
-    return Benchmark(problem, adapted, plain)
+    return Benchmark(problem, adapted, [{}] if shapes is None else shapes)
 
 
 def _edge_cases(given: Any, reference: object) -> Any:
@@ -160,45 +157,19 @@ def described(arguments: object, reference: object) -> dict[str, object]:
     return dict([(name, text) for name, text in shapes.items() if text][:MAX_DESCRIBED])
 
 
-class _Keys(dict[tuple[str, str], object]):
-    """A shape holds only numbers and text. This maps a key and its text to the value as given."""
-
-    def as_text(self, shapes: Any) -> Any:
-        """Turns types and tuples into text. `compare` refuses whatever else is not a shape."""
-        if isinstance(shapes, Mapping):
-            return {key: self._text(key, value) for key, value in shapes.items()}
-        if isinstance(shapes, Iterable) and not isinstance(shapes, str):
-            return [self.as_text(each) if isinstance(each, Mapping) else each for each in shapes]
-        return shapes
-
-    def _text(self, key: str, value: object) -> object:
-        if arrays.is_torch_dtype(value):
-            text = str(value).removeprefix("torch.")
-        elif isinstance(value, tuple | list):
-            text = "x".join(map(str, value))
-        else:
-            return value
-        self[key, text] = value
-        return text
-
-    def as_given(self, shape: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: self.get((k, v), v) if isinstance(v, str) else v for k, v in shape.items()}
-
-
 class _Inputs:
     """A problem's `inputs`. It has the parameters of the user's function, after the generator."""
 
-    def __init__(self, given: Any, reference: object, keys: _Keys) -> None:
+    def __init__(self, given: Any, reference: object) -> None:
         self._given = given
         self._reference = reference
-        self._keys = keys
         if callable(given) and (signature := signature_of(given)):
             generator = inspect.Parameter("_generator", inspect.Parameter.POSITIONAL_OR_KEYWORD)
             own = calls.parameters(given, "`inputs`")
             self.__signature__ = signature.replace(parameters=[generator, *own])
 
     def __call__(self, generator: object, **shape: object) -> dict[str, Any]:
-        made = self._given(**self._keys.as_given(shape)) if callable(self._given) else self._given
+        made = self._given(**shape) if callable(self._given) else self._given
         require(made is not None, "`inputs` gave None. It must give the variants' arguments.")
         return named_inputs(made, self._reference)
 
@@ -209,14 +180,13 @@ class _Inputs:
 class _Cost:
     """A problem's `flops` or `bytes`, from a count or from a function that takes what it names."""
 
-    def __init__(self, given: Callable[..., float] | float, keys: _Keys) -> None:
+    def __init__(self, given: Callable[..., float] | float) -> None:
         self._given = given
-        self._keys = keys
         if callable(given):
             self.__signature__ = signature_of(given)
 
     def __call__(self, **named: object) -> float:
-        return self._given(**self._keys.as_given(named)) if callable(self._given) else self._given
+        return self._given(**named) if callable(self._given) else self._given
 
     def __fingerprint__(self) -> object:
         return self._given

@@ -15,7 +15,7 @@ from perfkit.spec.terms import Shape, is_type, shape_text
 
 def checked_shapes(problem: Problem, shapes: Any) -> list[Shape]:
     """The shapes as dicts of plain values, with keys in the order that `inputs` names them."""
-    shapes = [shapes] if isinstance(shapes, Mapping) else rows_of(shapes)
+    shapes = [shapes] if isinstance(shapes, Mapping) else _rows_of(shapes)
     example = "such as shapes=[{'n': 4096}]"
     require(shapes is None or np.iterable(shapes), f"shapes must be a list of dicts, {example}.")
     shapes = [] if shapes is None else list(shapes)
@@ -45,7 +45,7 @@ def checked_shapes(problem: Problem, shapes: Any) -> list[Shape]:
     return list(checked.values())
 
 
-def rows_of(shapes: Any) -> Any:
+def _rows_of(shapes: Any) -> Any:
     """Turns a DataFrame into a dict for each row, without its empty cells. All else is kept."""
     if not hasattr(shapes, "columns") or not hasattr(shapes, "to_dict"):
         return shapes
