@@ -1,6 +1,5 @@
 """The settings of a sweep, checked."""
 
-import math
 import numbers
 import os
 import re
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perfkit.errors import require, unknown
-from perfkit.spec.terms import HOST_MODES, MODES, DeviceKind, Mode
+from perfkit.spec.terms import HOST_MODES, MODES, DeviceKind, Mode, is_non_negative
 
 WARMUP_S = 0.02
 ROUNDS = 40
@@ -64,7 +63,7 @@ class Explain:
 
 
 def is_seconds(value: object) -> bool:
-    return isinstance(value, numbers.Real) and 0 < float(value) < math.inf
+    return is_non_negative(value) and value != 0
 
 
 @dataclass(frozen=True)
@@ -103,8 +102,7 @@ class Options:
             object.__setattr__(self, name, int(value))
         for name in ("warmup", "timeout"):
             value = getattr(self, name)
-            usable = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
-            require(usable, f"{name} must be a number of seconds, not {value!r}.")
+            require(is_non_negative(value), f"{name} must be a number of seconds, not {value!r}.")
         require(self.timeout > 0, "timeout must be more than 0 seconds.")
 
 

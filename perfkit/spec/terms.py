@@ -1,5 +1,7 @@
 """The small vocabularies that all layers share. docs/concepts.md defines each word."""
 
+import math
+import numbers
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict, get_args
 
@@ -67,6 +69,11 @@ def is_type(value: object) -> bool:
     """Whether it is an element type, such as `np.float32`, `np.dtype("f2")` or `torch.bfloat16`."""
     is_scalar_class = isinstance(value, type) and issubclass(value, np.generic | float | int)
     return is_scalar_class or isinstance(value, np.dtype) or is_torch_dtype(value)
+
+
+def is_non_negative(value: object) -> bool:
+    """Whether it is a finite number from 0 up."""
+    return isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
 
 
 def _recorded(value: Any) -> object:

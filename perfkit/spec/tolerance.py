@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from perfkit import arrays
 from perfkit.arrays import Array
 from perfkit.errors import require
+from perfkit.spec.terms import is_non_negative
 
 # The typical magnitude is estimated from about this many elements.
 SAMPLE = 1 << 16
@@ -68,10 +68,8 @@ class Tolerance:
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            usable = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
-            require(
-                usable, f"A tolerance's {name} must be a finite number from 0 up, not {value!r}."
-            )
+            message = f"A tolerance's {name} must be a finite number from 0 up, not {value!r}."
+            require(is_non_negative(value), message)
 
     def __str__(self) -> str:
         terms = {"": self.atol, "·|true|": self.rtol, "·RMS": self.rms, "·max|true|": self.peak}

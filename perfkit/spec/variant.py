@@ -161,13 +161,16 @@ def grid(variant: Variant | Callable[..., Any], **axes: Iterable[object]) -> lis
     """
     base = as_variant(variant)
     require(bool(axes), "grid needs at least one parameter, such as threads=[128, 256].")
-    values = {}
-    for axis, choices in axes.items():
-        listed = isinstance(choices, Iterable) and not isinstance(choices, str)
-        values[axis] = list(choices) if listed else []
-        require(bool(values[axis]), f"{axis} must be a list of values, not {choices!r}.")
+    values = {axis: checked_choices(axis, choices) for axis, choices in axes.items()}
     combinations = itertools.product(*values.values())
     return [configured(base, dict(zip(values, each, strict=True))) for each in combinations]
+
+
+def checked_choices(parameter: str, given: object) -> list[object]:
+    """The values that a grid or a tuning is to try for one parameter."""
+    choices = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+    require(bool(choices), f"{parameter} must be a list of values, not {given!r}.")
+    return choices
 
 
 def configured(base: Variant, chosen: Mapping[str, object]) -> Variant:

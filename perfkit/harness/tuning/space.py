@@ -1,15 +1,15 @@
 """The configurations of a variant: every combination of its parameters' values."""
 
-import itertools
 import math
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from perfkit.errors import require
 from perfkit.spec import Shape, calls
+from perfkit.spec.variant import checked_choices
 
 # A larger space needs a budget.
 MOST_WITHOUT_BUDGET = 100_000
@@ -34,10 +34,9 @@ class Space:
         values = {}
         for name, choices in given.items():
             require(isinstance(name, str), f"A parameter's name must be text, not {name!r}.")
-            listed = isinstance(choices, Iterable) and not isinstance(choices, str)
             # Values that print alike would give two configurations one name.
-            values[name] = list({str(each): each for each in choices}.values()) if listed else []
-            require(bool(values[name]), f"{name} must be a list of values, not {choices!r}.")
+            distinct = {str(each): each for each in checked_choices(name, choices)}
+            values[name] = list(distinct.values())
         return cls(values, constraint)
 
     @property
@@ -69,14 +68,12 @@ class Space:
             yield from [0, *generator.sample(range(1, self.size), self.size - 1)]
             return
         seen: set[int] = set()
-        for index in itertools.chain(
-            [0], (generator.randrange(self.size) for _ in itertools.count())
-        ):
+        index = 0
+        while len(seen) < self.size:
             if index not in seen:
                 seen.add(index)
                 yield index
-            if len(seen) == self.size:
-                return
+            index = generator.randrange(self.size)
 
     def _at(self, index: int) -> dict[str, object]:
         chosen = {}
