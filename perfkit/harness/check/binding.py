@@ -9,23 +9,22 @@ from perfkit.device.base import Job
 from perfkit.driver import Work
 from perfkit.errors import require
 from perfkit.harness.check.case import Case
-from perfkit.harness.check.staging import Buffers, DeviceInputs, Operand, OperandKind
+from perfkit.harness.check.staging import LOADED, Buffers, DeviceInputs, Operand, OperandKind
 from perfkit.spec import Adapter, Scratch, Variant, Weight, calls
 
 
 def argument_names(case: Case, variant: Variant, prepared: Mapping[str, object]) -> list[str]:
     """What the variant takes. It raises UsageError where that cannot be served."""
     what = variant.part()
-    if isinstance(variant.fn, Adapter):
-        fresh = [name for name in case.outputs if name not in case.inplace]
-        return variant.fn.names([*case.inputs, *prepared], fresh, list(case.keys))
     inplace = case.inplace
+    fresh = [name for name in case.outputs if name not in inplace]
+    if isinstance(variant.fn, Adapter):
+        return variant.fn.names([*case.inputs, *prepared], fresh, list(case.keys))
     offered = [*case.inputs, *prepared, *case.outputs]
     names = calls.taken(variant.fn, what, offered, [*case.keys, "stream", "streams"])
     # What `prepare` has made of a grid's value replaces that value.
     names += [name for name in prepared if name in calls.fixed_names(variant.fn)]
     if variant.role != "probe":
-        fresh = [name for name in case.outputs if name not in inplace]
         wanted = [*inplace, *(fresh if set(fresh) & set(names) else [])]
         missing = [name for name in wanted if name not in names]
         require(not missing, f"{what} must take {', '.join(map(repr, missing))} too.")
@@ -105,6 +104,10 @@ class Binding:
             for target, source, size in firsts
             for copy in range(copies)
         ]
+
+    def load_all(self, buffers: Buffers, copies: int = 1) -> None:
+        """Puts every operand into its starting state, as a variant's first launch needs."""
+        self.device.copy(self.loads(buffers, copies, "scratch", *LOADED))
 
 
 def _gets_buffers(case: Case, value: object, is_prepared: bool) -> bool:

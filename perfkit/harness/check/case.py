@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +22,7 @@ from perfkit.spec import (
     Variant,
     Weight,
     calls,
+    is_non_negative,
     shape_text,
     with_defaults,
 )
@@ -118,8 +118,7 @@ class Case:
 
     def cost(self, fn: Callable[..., float], what: str) -> int:
         value = calls.call(fn, what, self.keys, self.inputs)
-        usable = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
-        require(usable, f"{what} must give a count, not {value!r}.")
+        require(is_non_negative(value), f"{what} must give a count, not {value!r}.")
         return round(value)
 
     @functools.cached_property
@@ -153,7 +152,7 @@ class Case:
             what = variant.part("prepare")
             values = {**self.keys, **self.inputs}
             if self.has_tensors:  # No tensor is read-only, so it gets copies.
-                values |= {name: tensor.detach().clone() for name, tensor in self.arrays.items()}
+                values |= {name: arrays.copy(tensor) for name, tensor in self.arrays.items()}
             names = calls.taken(prepare, what, self.inputs, self.keys)
             made = prepare(**{name: values[name] for name in names})
             made = checked_values(made, what, scratch=True, tensors=self.has_tensors)

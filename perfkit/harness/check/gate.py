@@ -5,20 +5,17 @@ to be judged, read from that result or from the buffers that it was given.
 """
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from perfkit.arrays import Array
 from perfkit.harness.check import repeats
 from perfkit.harness.check.binding import Binding, SingleLaunch
 from perfkit.harness.check.clock_choice import choose_clock
-from perfkit.harness.check.judge import Fault, differing
-from perfkit.harness.check.staging import LOADED, Buffers, DeviceInputs
+from perfkit.harness.check.judge import Fault, Outputs, differing
+from perfkit.harness.check.staging import READ, Buffers, DeviceInputs
 from perfkit.harness.check.verifier import Verifier
 from perfkit.runs.records import GateMetrics
 from perfkit.spec import Clock, Variant
-
-Outputs = Mapping[str, Array]
 
 
 @dataclass
@@ -148,7 +145,7 @@ class Gate:
 
     def _launch_over_old_answer(self, verifier: Verifier) -> None:
         """A sample's later launches find an answer in the outputs, and must not rely on it."""
-        self.device.copy(verifier.binding.loads(self._buffers, 1, "input", "inplace", "state"))
+        self.device.copy(verifier.binding.loads(self._buffers, 1, *READ))
         launch = SingleLaunch(verifier.binding, self._buffers)
         self.device.time_host(launch)
         try:
@@ -196,7 +193,7 @@ def check_edge_case(inputs: DeviceInputs, checked: CheckedVariant, buffers: Buff
     with device.using(variant.library):
         verifier = Verifier(Binding(inputs, variant))
         verifier.kept = checked.verifier.kept
-        device.copy(verifier.binding.loads(buffers, 1, "scratch", *LOADED))
+        verifier.binding.load_all(buffers)
         launch = SingleLaunch(verifier.binding, buffers)
         device.time_host(launch)
         outputs = verifier.read(buffers, 0, launch.result)

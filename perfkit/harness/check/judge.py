@@ -170,8 +170,10 @@ def _own_check(case: Case, outputs: Outputs) -> str | None:
         return f"the problem's check raised {describe(error)}"
     if isinstance(answer, str):
         return f"the problem's check says: {answer}" if answer else None
-    if answer is None or (passes := arrays.to_numpy(answer)).dtype == bool:
-        return None if answer is None or passes.all() else "the problem's check returned False"
+    if answer is None:
+        return None
+    if (passes := arrays.to_numpy(answer)).dtype == bool:
+        return None if passes.all() else "the problem's check returned False"
     return f"the problem's check returned a {type(answer).__name__}, not a bool, a reason or None"
 
 

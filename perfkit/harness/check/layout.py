@@ -92,17 +92,11 @@ class Layout:
 
     def first_stray(self, image: np.ndarray, guard: int) -> int | None:
         """The first byte outside the elements that is not `guard` any more."""
-        if not self.view(0).has_gaps:
-            ends = ((0, image[: self.start]), (self.end, image[self.end :]))
-        else:
-            blanked = image.copy()
-            pattern = np.full(self.dtype.itemsize, guard, np.uint8).view(self.dtype)
-            bits(self.array(blanked))[...] = bits(pattern)[0]
-            ends = ((0, blanked), (0, blanked[:0]))
-        for start, part in ends:
-            if (changed := part != guard).any():
-                return start + int(changed.argmax())
-        return None
+        blanked = image.copy()
+        pattern = np.full(self.dtype.itemsize, guard, np.uint8).view(self.dtype)
+        bits(self.array(blanked))[...] = bits(pattern)[0]
+        changed = blanked != guard
+        return int(changed.argmax()) if changed.any() else None
 
     def place(self, byte: int, what: str) -> str:
         """Where a byte of an image lies, in words."""

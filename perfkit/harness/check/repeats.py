@@ -16,7 +16,7 @@ from perfkit.harness import forks
 from perfkit.harness.check.binding import Binding, SingleLaunch
 from perfkit.harness.check.clock_choice import queueing_timeout_s
 from perfkit.harness.check.judge import Fault
-from perfkit.harness.check.staging import LOADED, Buffers, DeviceInputs
+from perfkit.harness.check.staging import LOADED, READ, Buffers, DeviceInputs
 from perfkit.harness.check.verifier import Verifier
 
 # A variant must be far slower on this many new draws in a row before it counts as remembering.
@@ -109,7 +109,7 @@ def rule_out_skipping(stopwatch: Stopwatch, verifier: Verifier, buffers: Buffers
     Otherwise it returns the time of a launch on inputs that the variant has just seen.
     """
     binding = verifier.binding
-    inputs = binding.loads(buffers, 1, "input", "inplace", "state")
+    inputs = binding.loads(buffers, 1, *READ)
     sentinels = binding.loads(buffers, 1, "output")
 
     # An allocator hands the last result's memory to the next launch, so that is filled too.

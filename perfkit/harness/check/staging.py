@@ -23,6 +23,8 @@ WRITTEN: tuple[OperandKind, ...] = ("output", "inplace")
 RESTORED: tuple[OperandKind, ...] = (*WRITTEN, "state")
 # These are loaded before a launch. Scratch memory belongs to its variant, and is zeroed once.
 LOADED: tuple[OperandKind, ...] = ("input", *RESTORED)
+# These hold what a launch reads, so loading only them leaves an earlier answer in the outputs.
+READ: tuple[OperandKind, ...] = ("input", "inplace", "state")
 # A returned float result is poisoned by repeating an image of at most this many elements.
 POISON_ELEMENTS = 1 << 24
 LARGEST_SHIFT = 2 << 20

@@ -97,15 +97,17 @@ def checked_inputs(values: object, device: torch.device, what: str) -> dict[str,
 
 def copy_of(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     """A copy with the same strides. A float type that is narrower than `dtype` becomes that."""
-    widens = dtype and tensor.is_floating_point() and tensor.itemsize < dtype.itemsize
+    wanted = tensor.dtype
+    if dtype and tensor.is_floating_point() and tensor.itemsize < dtype.itemsize:
+        wanted = dtype
     if not tensor.numel():
-        return tensor.detach().to(dtype if widens else tensor.dtype, copy=True)
+        return tensor.detach().to(wanted, copy=True)
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     if span > 4 * tensor.numel():  # The gaps would take most of the memory.
-        copy = tensor.detach().to(dtype if widens else tensor.dtype, copy=True)
+        copy = tensor.detach().to(wanted, copy=True)
     else:
         flat = tensor.detach().as_strided([span], [1])
-        copy = flat.to(dtype if widens else tensor.dtype, copy=True)
+        copy = flat.to(wanted, copy=True)
         copy = copy.as_strided(tensor.shape, tensor.stride()).detach()
     return copy.requires_grad_(tensor.requires_grad)
 

@@ -167,7 +167,10 @@ class TorchReference(Reference):
         replaced: Mapping[str, torch.Tensor] | None = None,
         changed: list[str] | None = None,
     ) -> Answer:
-        """Runs it on copies, widened to `dtype` if given. It finds `changed` if that is not."""
+        """Runs the reference on copies of its tensors, widened to `dtype` if that is given.
+
+        `changed` names the tensors that it updates. By default, they are found by comparing.
+        """
         originals = {**self._arrays, **self._weights}
         with tensors.out_of_memory_as_error():
             copies = self._copies(dtype, replaced or {})

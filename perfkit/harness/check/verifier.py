@@ -1,7 +1,7 @@
 """Looks at what a variant's launches did: to its outputs, to its inputs, and around them."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from perfkit.device.base import Job
 from perfkit.driver import Memory, View, host_bytes, view_of
 from perfkit.dtypes import is_float
 from perfkit.harness.check.binding import Binding
-from perfkit.harness.check.judge import Fault, differing, judge
+from perfkit.harness.check.judge import Fault, Outputs, differing, judge
 from perfkit.harness.check.layout import OUTPUT_GUARD
 from perfkit.harness.check.results import result_views
 from perfkit.harness.check.staging import WRITTEN, Buffers, Operand, OperandKind
@@ -51,7 +51,7 @@ class Verifier:
         # The variant keeps these results' memory between calls, so it must not be poisoned.
         self.kept: set[str] = set()
         # If all variants must give the same bits, these are the first variant's.
-        self.required_bits: Mapping[str, Array] | None = None
+        self.required_bits: Outputs | None = None
         self._accepted: dict[str, Memory] = {}
         self._accepted_strides: dict[str, tuple[int, ...]] = {}
 
@@ -143,14 +143,14 @@ class Verifier:
         array = np.ascontiguousarray(strided).reshape(shape)
         return arrays.to_tensor(array).to(case.place) if case.has_tensors else array
 
-    def judge(self, outputs: Mapping[str, Array]) -> GateMetrics:
+    def judge(self, outputs: Outputs) -> GateMetrics:
         binding = self.binding
         if binding.is_probe:
             return {}
         tolerance = as_tolerance(binding.variant.tolerance or binding.case.problem.tolerance)
         return judge(binding.case, outputs, tolerance)
 
-    def accept(self, buffers: Buffers, result: object, outputs: Mapping[str, Array]) -> None:
+    def accept(self, buffers: Buffers, result: object, outputs: Outputs) -> None:
         """Keeps the bytes that passed the gate. A launch that repeats them needs no judging."""
         written = self.binding.of_kind(*WRITTEN)
         sources = {each.name: (buffers.address(each, 0), each.layout.size) for each in written}

@@ -15,7 +15,7 @@ from perfkit.harness import children, compiling, isolation
 from perfkit.harness.case_log import Announce
 from perfkit.harness.check.binding import Binding, SingleLaunch
 from perfkit.harness.check.case import Case
-from perfkit.harness.check.staging import LOADED, Buffers, DeviceInputs
+from perfkit.harness.check.staging import Buffers, DeviceInputs
 from perfkit.harness.devices import why_skipped
 from perfkit.harness.exceptions import explained, lacking_resource
 from perfkit.harness.timing.rounds import COLD_FACTOR
@@ -50,7 +50,7 @@ class _Timer:
         self._cold = "cold" in options.modes
         self._graph: Graph | None = None
         with device.using(binding.variant.library):
-            device.copy(binding.loads(buffers, buffers.copies, "scratch", *LOADED))
+            binding.load_all(buffers, buffers.copies)
             self._calls = binding.calls(buffers, buffers.copies)
             self._launches = 1
             device.time_host(self._launch)  # This compiles it, if nothing has yet.
@@ -136,7 +136,7 @@ class Screen:
         try:
             with self._device.using(variant.library):
                 binding = Binding(self._inputs, variant)
-                self._device.copy(binding.loads(self._buffers, 1, "scratch", *LOADED))
+                binding.load_all(self._buffers)
                 self._device.time_host(SingleLaunch(binding, self._buffers))
         except Exception:  # Timing it will raise this again, and report it.
             self._device.synchronize()  # This raises if the kernel has ruined the context.
