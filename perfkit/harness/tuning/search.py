@@ -94,7 +94,7 @@ class Search:
         ):
             started = time.time()
             self._variants |= {each.name: each for each in batch}
-            allowed = [each for each in batch if self._space.allows(self._own(each), keys)]
+            allowed = [each for each in batch if self._space.allows(self._parameters(each), keys)]
             for name in {each.name for each in batch} - {each.name for each in allowed}:
                 self._untimed[text][name] = Result(name, None, EXCLUDED)
             for result in screen.first_times(allowed, deadline):
@@ -109,14 +109,14 @@ class Search:
         leaders = screening.leaders(times)
         limit_us = self._limit_us(LEADERS_SHARE * self._budget_s, screening.LEADER_ROUNDS)
         if len(leaders) > 1 and sum(times[name] for name in leaders) <= limit_us:
-            again = screen.second_times([self._variants[name] for name in leaders])
+            again = screen.second_times(self.named(leaders))
             times |= {result.name: result.us for result in again if result.us}
 
     def _limit_us(self, seconds: float, samples: int) -> float:
         """What the times of a shape's configurations may add up to, if all shapes get `seconds`."""
         return 1e6 * seconds / len(self._shapes) / (samples + EXTRA_CALLS)
 
-    def _own(self, variant: Variant) -> dict[str, object]:
+    def _parameters(self, variant: Variant) -> dict[str, object]:
         return {name: variant.grid[name] for name in self._space.values}
 
     def _screen_of(self, text: str) -> Screen | IsolatedScreen:
@@ -153,33 +153,36 @@ class Search:
         started = time.time()
         self._finals_s = max(self._finals_s, deadline - started)
         for text in self._shapes:
-            if not self._had(text) and (wanted := self._wanted(text)):
+            if not self._last_finalists(text) and (wanted := self._finalists(text)):
                 self._finals[text] = wanted, self._measure(text, wanted, self._sweep.options)
         deadline = max(deadline, time.time() + (time.time() - started))
         brief = replace(self._sweep.options, rounds=1, warmup=0)
-        while pending := self._unproven(deadline):
+        while pending := self._ungated(deadline):
             self._measure(*pending, brief)
         for text in self._shapes:
-            wanted = self._wanted(text) & self._gated[text]
-            if wanted - self._had(text):
-                wanted |= self._had(text) & self._survivors(text)
+            wanted = self._finalists(text) & self._gated[text]
+            if wanted - self._last_finalists(text):
+                wanted |= self._last_finalists(text) & self._survivors(text)
                 self._finals[text] = wanted, self._measure(text, wanted, self._sweep.options)
 
-    def _unproven(self, deadline: float) -> tuple[str, set[str]] | None:
+    def _ungated(self, deadline: float) -> tuple[str, set[str]] | None:
         """A shape, and those of its finalists that have yet to meet the gate."""
         for text in self._shapes:
             is_late = self._survivors(text) and time.time() > deadline
-            if not is_late and (names := self._wanted(text) - self._gated[text]):
+            if not is_late and (names := self._finalists(text) - self._gated[text]):
                 return text, names
         return None
 
     def _survivors(self, text: str) -> set[str]:
+        """Those that have passed the gate at this shape, and have failed at none."""
         return (self._gated[text] & self._times[text].keys()) - self._barred()
 
-    def _had(self, text: str) -> set[str]:
+    def _last_finalists(self, text: str) -> set[str]:
+        """Those that were last timed together at this shape."""
         return self._finals[text][0] if text in self._finals else set()
 
-    def _wanted(self, text: str) -> set[str]:
+    def _finalists(self, text: str) -> set[str]:
+        """Those that belong in this shape's finals, now that some may have failed."""
         options = self._sweep.options
         limit_us = self._limit_us(self._finals_s, options.rounds * len(options.modes))
         return set(finalists(self._times, text, self._baseline(), self._barred(), limit_us))
@@ -217,11 +220,12 @@ class Search:
     def record(self, recorder: Recorder) -> None:
         sweep = self._sweep
         names = list(dict.fromkeys([self._baseline(), *self._variants]))
-        recorder.emit(replace(sweep, variants=[self._variants[n] for n in names]).declaration())
-        finals = [self._variants[n] for n in names if any(n in self._had(t) for t in self._shapes)]
+        recorder.emit(replace(sweep, variants=self.named(names)).declaration())
+        timed = {name for text in self._shapes for name in self._last_finalists(text)}
+        finals = self.named(name for name in names if name in timed)
         needed: dict[str, list[Any]] = {each.name: [] for each in finals}
         for text, shape in self._shapes.items():  # The constraint may bar a finalist elsewhere.
-            own = [each for each in finals if each.name in self._had(text)]
+            own = [each for each in finals if each.name in self._last_finalists(text)]
             keys = with_defaults(sweep.problem, shape)
             for name, kernels in compiling.needed_kernels(own, [keys], self._device).items():
                 needed[name] += [kernel for kernel in kernels if kernel not in needed[name]]
@@ -238,21 +242,22 @@ class Search:
     def _unjudged(self, text: str) -> set[str]:
         """Those that could have won or tied, had there been time for them in the finals."""
         times = self._times[text]
-        best_us = min((times[name] for name in self._had(text) & self._survivors(text)), default=0)
+        passed = self._last_finalists(text) & self._survivors(text)
+        best_us = min((times[name] for name in passed), default=0)
         unlimited = finalists(self._times, text, self._baseline(), self._barred(), math.inf)
         faster = {name for name, us in times.items() if us < best_us}
         return faster | {name for name in unlimited if times[name] <= CLOSE * best_us}
 
     def _record_shape(self, text: str, log: CaseLog) -> None:
         times = {name: float(f"{us:.5g}") for name, us in self._times[text].items()}
-        had, records = self._finals.get(text, (set(), []))
+        timed, records = self._finals.get(text, (set(), []))
         log.emit(ScreeningRecord(record="screening", **log.key, us=times))
         for record in [*records, *self._failures[text].values()]:
             log.emit(record)
         barred = self._barred()
         unjudged = self._unjudged(text)
         for name in self._variants:
-            if name in had or name in self._failures[text]:
+            if name in timed or name in self._failures[text]:
                 continue
             result = self._untimed[text].get(name)
             if result and result.crashed:
@@ -261,7 +266,7 @@ class Search:
                 log.skipped(name, result.reason)
             elif name in barred:
                 log.skipped(name, "it failed at another shape")
-            elif name in times and not had:
+            elif name in times and not timed:
                 log.skipped(name, "its shape's finals were cut off")
             elif name in times:
                 log.skipped(name, UNJUDGED if name in unjudged else DROPPED)

@@ -74,12 +74,15 @@ class Tuning(Sweep):
         require(bool(budget_s) or space.size <= MOST_WITHOUT_BUDGET, too_many)
         tuning = cls(**vars(sweep), base=sweep.variants[0], space=space, budget_s=budget_s)
         first = next(tuning._configurations(time.time() if budget_s else math.inf), None)
-        sampled = f" of {MOST_DRAWS:,} random ones. Narrow the space" * (space.size > MOST_DRAWS)
-        require(first is not None, f"The constraint allows no configuration{sampled}.")
+        if first is None:
+            sampled = f" of {MOST_DRAWS:,} random ones. Narrow the space"
+            among = sampled if space.size > MOST_DRAWS else ""
+            raise UsageError(f"The constraint allows no configuration{among}.")
         if not budget_s:
             allowed = space.configurations(tuning._keys, 0, math.inf)
-            require(len(list(itertools.islice(allowed, MOST_CONFIGURATIONS, None))) == 0, too_many)
-        return replace(tuning, variants=[first] if first else [])
+            excess = itertools.islice(allowed, MOST_CONFIGURATIONS, None)
+            require(next(excess, None) is None, too_many)
+        return replace(tuning, variants=[first])
 
     @property
     def _keys(self) -> list[Shape]:
