@@ -10,6 +10,7 @@ from perfkit.profile import tables
 from perfkit.profile.rules import RULES, SECTOR_BYTES, Profile
 from perfkit.runs.data import RunData
 from perfkit.runs.entries import DRAM_ROOFS, Entry
+from perfkit.runs.frame import Row
 from perfkit.runs.records import SourceLine
 from perfkit.spec import HOST_MODES
 
@@ -26,7 +27,6 @@ LAUNCH_FACTOR = 2.5
 EXTRA_TRAFFIC = 1.25
 COLUMNS = [*tables.ROW, "rank", "kind", "evidence", "line", "advice", "cost_us", "kernel"]
 COLUMNS += ["file", "code"]
-Row = Mapping[str, Any]
 
 
 class Finding(NamedTuple):
@@ -98,7 +98,7 @@ def _in_kernels(run: RunData, row: Row, entry: Entry) -> Iterator[Finding]:
             own.metrics if own else {},
             processors=run.card_record["processors"] if run.card_record else 1,
             roof_share=row["roof_share"] if pd.notna(row["roof_share"]) else 0,
-            problem_bytes=tables.problem_bytes(entry, name) * launch["launches"],
+            problem_bytes=(entry.bytes_of(name) or 0) * launch["launches"],
             needs_float64=entry.unit(name) == "fp64",
         )
         for flaw in filter(None, (rule(profile) for rule in RULES)):
@@ -136,7 +136,7 @@ def _extra_traffic(run: RunData, row: Row, entry: Entry) -> Iterator[Finding]:
         each.get("dram_read_bytes", math.nan) + max(each.get("dram_write_bytes", 0), own)
         for each, own in zip(kernels, stored, strict=True)
     )
-    needed = tables.problem_bytes(entry, name)
+    needed = entry.bytes_of(name)
     if not needed or not moved > EXTRA_TRAFFIC * needed:
         return
     rate = run.roofs["value"].reindex(DRAM_ROOFS).max()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from perfkit.profile.ncu_reader import COUNTS
+from perfkit.profile.occupancy import WARP
 from perfkit.runs.entries import Entry
 from perfkit.runs.records import CountersRecord, TracedLaunch
 
@@ -144,21 +145,17 @@ def with_ratios(metrics: Mapping[str, float], problem_bytes: float) -> dict[str,
         "dram_ratio": ratio(dram_bytes, problem_bytes),
         "sector_ratio": ratio(of("load_sectors", "store_sectors"), ideal_sectors),
         "wavefront_ratio": ratio(of("wavefronts"), of("ideal_wavefronts")),
-        "active_threads": 32 - ratio(of("idle_threads"), of("instructions")),
+        "active_threads": WARP - ratio(of("idle_threads"), of("instructions")),
         "top_stall": largest("stall_", "selected", "not_selected"),
         "busiest": largest("busy_"),
     }
-
-
-def problem_bytes(entry: Entry, variant: str) -> float:
-    return (entry.case.get("probe_bytes") or {}).get(variant, entry.case.get("bytes") or 0)
 
 
 def counters(entries: Iterable[Entry]) -> pd.DataFrame:
     rows = [
         dict(zip(ROW, key, strict=True))
         | {name: counted.kernel[name] for name in ("kernel", "grid")}
-        | with_ratios(counted.metrics, problem_bytes(entry, key[2]))
+        | with_ratios(counted.metrics, entry.bytes_of(key[2]) or 0)
         for key, entry in explained(entries).items()
         for counted in counters_of(entry, key[2])
         if not counted.is_estimate

@@ -16,6 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from perfkit.report import svg, verdicts
 from perfkit.report.markup import Block, Highlights, number, printable
 from perfkit.runs.data import RunData
+from perfkit.runs.frame import Row
 
 WIDTH_INCHES = 9
 GREY = "#8a8a8a"
@@ -86,7 +87,7 @@ def literal(text: object, most: int | None = None) -> str:
 def tooltips(rows: pd.DataFrame) -> list[str]:
     """What each of these rows of a run's frame says when its mark is pointed at."""
 
-    def text(row: Mapping[str, Any]) -> str:
+    def text(row: Row) -> str:
         facts = [f"{number(row['median_us'], ' µs')} {row['mode']}"]
         if pd.notna(row["roof_share"]):
             facts.append(verdicts.share_text(row))

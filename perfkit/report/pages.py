@@ -116,7 +116,12 @@ def render(notebook: "NotebookNode", name: str, folder: Path = Path()) -> Report
 def _without_repeated_warnings(body: str) -> str:
     """A warning that has led the report is not said again among the others."""
     firsts: dict[str, int] = {}
-    return WARNING.sub(lambda x: x[0] * (firsts.setdefault(x[0], x.start()) == x.start()), body)
+
+    def if_first(warning: re.Match[str]) -> str:
+        is_first = firsts.setdefault(warning[0], warning.start()) == warning.start()
+        return warning[0] if is_first else ""
+
+    return WARNING.sub(if_first, body)
 
 
 def _text(markup: str) -> str:

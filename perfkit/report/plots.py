@@ -12,7 +12,7 @@ from perfkit.report import crowding, figures, roofline, sweep_plot, timeline, tu
 from perfkit.report.figures import GREY, INK, LABEL_LETTERS, NO_ROWS, Figure, Look, literal
 from perfkit.report.markup import number
 from perfkit.report.verdicts import modes_of
-from perfkit.runs.data import Names, RunData
+from perfkit.runs.data import Names, RunData, as_list
 from perfkit.runs.frame import KEY
 from perfkit.runs.versus import Versus
 from perfkit.spec import Mode
@@ -154,7 +154,7 @@ class Plots:
 
         label: the variants or shapes whose marks get a label; by default, the verdict's.
         """
-        names = [label] if isinstance(label, str) else None if label is None else list(label)
+        names = None if label is None else as_list(label)
         known = [*self._run.variants(), *self._run.checked_names("shape", None)]
         for name in (name for name in names or () if name not in known):
             raise unknown("variant or shape", name, known)

@@ -1,7 +1,7 @@
 """`run.section`: the parts of a report, in the order that a report has them."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pandas as pd
@@ -10,14 +10,13 @@ from perfkit.report import environment, source, tuning, verdicts, warnings, why
 from perfkit.report.losses import losses
 from perfkit.report.markup import NOTHING, Block, bullets, fold, joined, number, say, table
 from perfkit.report.plots import Plots
-from perfkit.report.verdicts import percent, ratio_text
+from perfkit.report.verdicts import grouped, percent, ratio_text
 from perfkit.runs.data import Names, RunData
 from perfkit.runs.entries import DROPPED, UNJUDGED, UNREACHED
-from perfkit.runs.frame import KEY
+from perfkit.runs.frame import KEY, Row
 from perfkit.runs.versus import WORDS, Versus
 from perfkit.spec import GPU_MODES, Mode
 
-Row = Mapping[str, Any]
 MOST_ANSWERED = 3
 MODE_MEANINGS = {
     "cold": "Cold times are the GPU's own, with the data in DRAM.",
@@ -101,7 +100,7 @@ class Sections:
 
     def best(self) -> Block:
         """Each shape's winner and its ties, and the one that is best over all shapes."""
-        return tuning.winners(self._run)
+        return tuning.winners_up_to(self._run)(None)
 
     def why(self) -> Block:
         """With `explain=True`: each row's findings. Its kernels and counters are folded below."""
@@ -155,11 +154,12 @@ class Sections:
 
     def _limits(self) -> list[str]:
         """The edge cases that variants say are beyond their range."""
-        found: dict[tuple[str, str], dict[str, None]] = {}
-        for entry in self._run.entries:
-            for name, each in entry.variants.items():
-                for limit in (each.get("limits") or {}).items():
-                    found.setdefault(limit, {})[f"{name} of {entry.problem}"] = None
+        found = grouped(
+            (limit, f"{name} of {entry.problem}")
+            for entry in self._run.entries
+            for name, each in entry.variants.items()
+            for limit in (each.get("limits") or {}).items()
+        )
         return [
             f"Not checked on the edge case {edge!r}: {', '.join(names)}. "
             f"The stated limit: {reason.rstrip('.')}."
@@ -190,7 +190,7 @@ class Sections:
         rows = self._frame[self._frame["problem"].isin(problems)]
         present = [name for name in names if name in set(rows["variant"])]
         folds = (fold(f"The source of {name}", listings.of(name, problems)) for name in present)
-        return sum(folds, Block())
+        return joined(folds)
 
     def correctness(self) -> Block:
         """Each variant's gates, with its worst error over its tolerance."""
@@ -216,10 +216,11 @@ class Sections:
         return table(rows, group=1) + self.caveat() + bullets(remarks)
 
     def _edge_cases(self) -> list[str]:
-        problems: dict[str, dict[str, None]] = {}
-        for entry in self._run.entries:
-            if names := entry.sweep.get("edge_cases"):
-                problems.setdefault(", ".join(names), {})[entry.problem] = None
+        problems = grouped(
+            (", ".join(names), entry.problem)
+            for entry in self._run.entries
+            if (names := entry.sweep.get("edge_cases"))
+        )
         return [
             f"Edge cases of {', '.join(own)}, checked at every shape: {names}."
             for names, own in problems.items()

@@ -12,7 +12,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import CudaLexer, PythonLexer
 from pygments.token import Token
 
-from perfkit.report.markup import Block, printable, say, table
+from perfkit.report.markup import Block, joined, printable, say, table
 from perfkit.runs.data import RunData
 
 # A block shows this many characters of code. After that, it only names what it has shown before.
@@ -49,7 +49,7 @@ class Listings:
         own = sources[(sources["variant"] == variant) & sources["problem"].isin(list(problems))]
         pieces = own.drop_duplicates(["path", "text"]).to_dict("records")
         blocks = (self._piece(variant, piece) for piece in pieces)
-        return sum(blocks, Block()) if pieces else say(NOT_RECORDED, "note")
+        return joined(blocks) if pieces else say(NOT_RECORDED, "note")
 
     def _piece(self, variant: str, piece: dict[str, Any]) -> Block:
         path, text = piece["path"], piece["text"]

@@ -34,7 +34,7 @@ def sweep(run: RunData, rows: pd.DataFrame, key: str, column: str) -> Figure:
         rows = rows.assign(line=_families(rows, [each for each in parameters if each != key]))
         lines = list(rows.groupby("line", sort=False)["median_us"].min().sort_values().index)
         shown = lines[: crowding.MOST_VARIANTS]
-        notes = [f"Shows the {len(shown)} fastest of {len(lines)} lines."] * (shown != lines)
+        notes = [f"Shows the {len(shown)} fastest of {len(lines)} lines."] if shown != lines else []
         rows = rows[rows["line"].isin(shown)]
         looks = {name: figures.nth_look(at) for at, name in enumerate(rows["line"].unique())}
         keys = list(looks.items())

@@ -26,13 +26,11 @@ def is_search(run: RunData) -> bool:
     return bool(run.entries) and all(is_large) and bool(key_columns(run.entries)[1])
 
 
-def winners(run: RunData, most: int | None = None) -> Block:
-    """Each shape's winner and ties, the best over all shapes, and what became of the others."""
-    return winners_up_to(run)(most)
-
-
 def winners_up_to(run: RunData) -> Callable[[int | None], Block]:
-    """`winners` for any `most`, with the ranking done only once."""
+    """Each shape's winner and ties, the best over all shapes, and what became of the others.
+
+    The ranking is done once. The function that this returns takes the most rows to list.
+    """
     best = run.best()
     headlines = run.frame[run.frame["headline"]]
     speedups = headlines.set_index(["problem", "shape", "variant"]).to_dict("index")
@@ -59,9 +57,8 @@ def winners_up_to(run: RunData) -> Callable[[int | None], Block]:
 
 def _verdict(rows: pd.DataFrame, ties: Mapping[str, list[str]]) -> str:
     """`ties` are those of each problem's first winner."""
-    if contenders(rows).empty:
+    if not (won := set(contenders(rows)["shape"])):
         return "no configuration was right and could be timed."
-    won = set(contenders(rows)["shape"])
     missing = [shape for shape in rows["shape"].unique() if shape not in won]
     told = [_overall(rows, ties, " that has a winner" if missing else "")]
     if missing:
@@ -123,7 +120,7 @@ def _reasons(rows: pd.DataFrame) -> list[str]:
     return told
 
 
-def rough_times(run: RunData) -> pd.DataFrame:
+def _rough_times(run: RunData) -> pd.DataFrame:
     """The headline rows of `wide`, where `rough_us` is the screening's time if there is one."""
     rows = run.wide().query("headline")
     screened = {(e.problem, e.text, k): us for e in run.entries for k, us in e.screening.items()}
@@ -137,7 +134,7 @@ def rough_times(run: RunData) -> pd.DataFrame:
 def parameters(run: RunData) -> Figure:
     """A panel for each parameter: the best time that each of its values allows, at each shape."""
     title = "What each parameter's value costs, with the others at their best"
-    rows = rough_times(run)
+    rows = _rough_times(run)
     names = list(key_columns(run.entries)[1].values())
     for name in (each for each in names if rows[each].dtype == object):
         rows[name] = [str(each) if each is None else each for each in rows[name]]

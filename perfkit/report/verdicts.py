@@ -1,13 +1,15 @@
 """A run's findings in sentences. Every number and word of direction comes from its frame."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import pandas as pd
 
 from perfkit import stats
 from perfkit.report.markup import NOTHING, number
+from perfkit.runs.best import eligible
 from perfkit.runs.data import RunData
+from perfkit.runs.frame import Row
 from perfkit.runs.records import EMULATION
 from perfkit.runs.versus import interval_text
 from perfkit.spec import HEADLINE_MODES, MODES, shape_text
@@ -16,11 +18,20 @@ NO_KEYS = shape_text({})
 ROOFS = {"dram_read": "DRAM", "dram_copy": "DRAM", "l2": "cache", "fp32": "FP32"}
 ROOFS |= {"fp64": "FP64", "tf32": "TF32"}
 PDL = "Programmatic dependent launch (PDL) lets a kernel start before the last one has ended."
+Key = TypeVar("Key")
 
 
 def listed(items: list[str], most: int = 4) -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
+
+
+def grouped(pairs: Iterable[tuple[Key, str]]) -> dict[Key, list[str]]:
+    """Each key's distinct names. Both keys and names stay in the order of their first pair."""
+    found: dict[Key, list[str]] = {}
+    for key, name in dict.fromkeys(pairs):
+        found.setdefault(key, []).append(name)
+    return found
 
 
 def cases(rows: pd.DataFrame) -> list[str]:
@@ -31,7 +42,7 @@ def modes_of(rows: pd.DataFrame) -> str:
     return ", ".join(mode for mode in MODES if mode in set(rows["mode"]))
 
 
-def ratio_text(row: Mapping[str, Any]) -> str:
+def ratio_text(row: Row) -> str:
     if pd.isna(row["speedup"]):
         return NOTHING
     if row["verdict"] == "baseline":
@@ -45,7 +56,7 @@ def percent(share: float) -> str:
     return NOTHING if pd.isna(share) else f"{share:.0%}" if share >= 0.01 else f"{share:.2%}"
 
 
-def share_text(row: Mapping[str, Any]) -> str:
+def share_text(row: Row) -> str:
     return f"{percent(row['roof_share'])} of the {ROOFS.get(row['roof'], row['roof'])} roof"
 
 
@@ -55,7 +66,7 @@ def unexpected(run: RunData) -> list[str]:
     for entry in run.entries:  # In the frame, a later sweep's row could hide an earlier one.
         for name, gate in entry.gates.items():
             faulty = entry.variants[name]["faulty"]
-            case = f"{name} at {entry.problem} {entry.text}"
+            case = f"{name} at {entry.title}"
             if gate["status"] == "failed" and not faulty:
                 found.append(f"{case} failed its gate")
             elif gate["status"] == "ok" and faulty:
@@ -79,17 +90,12 @@ def unknown_staleness(run: RunData) -> str:
 
 def precisions(run: RunData) -> dict[str, list[str]]:
     """The problems whose PyTorch reference ran in each type. A reason may follow, after a comma."""
-    found: dict[str, dict[str, None]] = {}
-    for entry in run.entries:
-        if precision := entry.case.get("precision"):
-            found.setdefault(precision, {})[entry.problem] = None
-    return {precision: list(problems) for precision, problems in found.items()}
+    return grouped((text, e.problem) for e in run.entries if (text := e.case.get("precision")))
 
 
 def verdict(problem: str, rows: pd.DataFrame) -> str:
     """`rows` are one problem's headline rows."""
-    timed = rows[(rows["status"] == "ok") & (rows["role"] != "probe")]
-    parts = list(_ranking(timed, rows)) if len(timed) else ["nothing that can win was timed."]
+    parts = list(_ranking(rows)) if len(_timed(rows)) else ["nothing that can win was timed."]
     if suspect := rows[rows["suspect"]]["variant"].unique().tolist():
         parts.append(f"Faster than DRAM allows, and so not ranked: {listed(suspect)}.")
     if failed := rows[rows["status"] == "failed"]["variant"].unique().tolist():
@@ -104,7 +110,7 @@ def verdict(problem: str, rows: pd.DataFrame) -> str:
 
 def plain_answer(rows: pd.DataFrame) -> str:
     """One problem's verdict in a sentence, without intervals. `rows` are its headline rows."""
-    timed = rows[(rows["status"] == "ok") & (rows["role"] != "probe")]
+    timed = _timed(rows)
     if timed.empty:
         return f"Nothing of {rows['problem'].iloc[0]} that can win was timed."
     baseline = timed["baseline"].iloc[0]
@@ -123,7 +129,7 @@ def plain_answer(rows: pd.DataFrame) -> str:
 
 def rated_row(rows: pd.DataFrame) -> pd.Series | None:
     """The row whose share of the roof the verdict gives: the winner's, at its largest shape."""
-    timed = rows[(rows["status"] == "ok") & (rows["role"] != "probe")]
+    timed = _timed(rows)
     best = _contender(timed, rows) if len(timed) else None
     if best is None or not _wins(best):
         best = timed[timed["variant"] == timed["baseline"]]
@@ -131,19 +137,22 @@ def rated_row(rows: pd.DataFrame) -> pd.Series | None:
     return rated.loc[rated["bytes"].idxmax()] if len(rated) else None
 
 
+def _timed(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[(rows["status"] == "ok") & (rows["role"] != "probe")]
+
+
 def _mode(timed: pd.DataFrame) -> str:
     return next(mode for mode in HEADLINE_MODES if mode in set(timed["mode"]))
 
 
-def _rivals(timed: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
-    """A variant that is wrong or suspect at one shape wins at none."""
-    rivals = timed[(timed["variant"] != timed["baseline"]) & timed["speedup"].notna()]
-    barred = rows[(rows["status"] == "failed") | rows["suspect"]]["variant"]
-    return rivals[~rivals["variant"].isin(barred)]
+def _rivals(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows that could beat the baseline."""
+    found = eligible(rows)
+    return found[(found["variant"] != found["baseline"]) & found["speedup"].notna()]
 
 
 def _contender(timed: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame | None:
-    rivals = _rivals(timed, rows)
+    rivals = _rivals(rows)
     return _best(rivals[(rivals["mode"] == _mode(timed)) & ~rivals["pdl"]])
 
 
@@ -151,10 +160,11 @@ def _wins(own: pd.DataFrame) -> bool:
     return bool((own["verdict"] == "improved").any()) and _mean(own) > 1
 
 
-def _ranking(timed: pd.DataFrame, rows: pd.DataFrame) -> Iterator[str]:
+def _ranking(rows: pd.DataFrame) -> Iterator[str]:
+    timed = _timed(rows)
     baseline = timed["baseline"].iloc[0]
     mode = _mode(timed)
-    rivals = _rivals(timed, rows)
+    rivals = _rivals(rows)
     here = rivals[rivals["mode"] == mode]
     best = _contender(timed, rows)
     if best is not None and _wins(best):

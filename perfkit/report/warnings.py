@@ -7,6 +7,7 @@ import pandas as pd
 from perfkit.report.markup import number
 from perfkit.report.verdicts import cases, listed, precisions, unexpected
 from perfkit.runs.data import RunData
+from perfkit.runs.entries import MISSING
 
 
 def doubts(run: RunData) -> Iterator[str]:
@@ -27,7 +28,7 @@ def leading(run: RunData) -> Iterator[str]:
     if frame["stale"].any():
         names = listed(list(frame[frame["stale"]]["variant"].unique()))
         yield f"the code has changed since this was recorded, for {names}."
-    absent = frame[frame["reason"] == "not in the recording"]
+    absent = frame[frame["reason"] == MISSING]
     if len(absent):
         problems = set(absent["problem"])
         sweeps = (e.sweep for e in run.entries if e.problem in problems)
@@ -70,7 +71,7 @@ def _throttling(run: RunData) -> Iterator[str]:
     throttled = [entry for entry in run.entries if entry.conditions.get("throttled")]
     if throttled:
         reasons = sorted({why for entry in throttled for why in entry.conditions["throttled"]})
-        where = listed([f"{entry.problem} {entry.text}" for entry in throttled])
+        where = listed([entry.title for entry in throttled])
         yield f"the card was throttled ({', '.join(reasons)}) during {where}."
 
 
@@ -125,9 +126,14 @@ def _kept(run: RunData) -> Iterator[str]:
         )
 
 
+def _flagged(run: RunData, flag: str) -> str:
+    """Lists the problems that have this flag in a case's record."""
+    return listed(list(dict.fromkeys(e.problem for e in run.entries if e.case.get(flag))))
+
+
 def _weak_checks(run: RunData) -> Iterator[str]:
     hidden = {
-        f"{name} at {entry.problem} {entry.text}": terms
+        f"{name} at {entry.title}": terms
         for entry in run.entries
         for name, gate in entry.gates.items()
         if gate["status"] == "ok" and (terms := gate.get("hidden_terms"))
@@ -139,21 +145,21 @@ def _weak_checks(run: RunData) -> Iterator[str]:
             f"{max(hidden.values()):,} terms left out, or far more of a mean's. If the sum is "
             "taken in a tree or in blocks, set tolerance=1e-5 (in float64, 1e-13)."
         )
-    if similar := [entry.problem for entry in run.entries if entry.case.get("similar_answers")]:
+    if similar := _flagged(run, "similar_answers"):
         yield (
-            f"the check of {listed(list(dict.fromkeys(similar)))} is weak: two draws of the inputs "
+            f"the check of {similar} is weak: two draws of the inputs "
             "give nearly the same answer, so a variant could skip a part of them. Set a tighter "
             "tolerance=, or add edge_cases= whose values vary with their place, as a ramp's do."
         )
-    if fixed := [entry.problem for entry in run.entries if entry.case.get("same_draws")]:
+    if fixed := _flagged(run, "same_draws"):
         yield (
-            f"the inputs of {listed(list(dict.fromkeys(fixed)))} are a single draw: they are ready "
+            f"the inputs of {fixed} are a single draw: they are ready "
             "tensors, or do not depend on rng. So the gate cannot see a remembered answer, or a "
             "fault that only other values show."
         )
-    if captured := [entry.problem for entry in run.entries if entry.case.get("unjudged_grads")]:
+    if captured := _flagged(run, "unjudged_grads"):
         yield (
-            f"the reference of {listed(list(dict.fromkeys(captured)))} leaves gradients in weights "
+            f"the reference of {captured} leaves gradients in weights "
             "that it captures. Those are not checked, so a variant could skip them. Return them, "
             "or make the step a method of the module."
         )

@@ -15,8 +15,8 @@ from perfkit.report.timeline import NOT_EXPLAINED, timeline
 from perfkit.report.verdicts import percent
 from perfkit.runs.data import RunData
 from perfkit.runs.entries import Entry
+from perfkit.runs.frame import Row
 
-Row = Mapping[str, Any]
 UNITS = {"dram": "DRAM", "l2": "L2", "l1": "L1 and shared memory", "issue": "instruction issue"}
 UNITS |= {"alu": "the integer pipe", "fma": "the float32 pipe", "fp64": "the float64 pipe"}
 UNITS |= {"tensor": "the tensor cores", "xu": "the special function pipe"}
@@ -50,11 +50,12 @@ def why(run: RunData, most: int | None = None) -> Block:
         was_asked = any(entry.sweep.get("explained") for entry in run.entries)
         return say("This run has no trace or counters." if was_asked else NOT_EXPLAINED, "note")
     told = joined(_of_row(run, row, entry) for row, entry in rows[:most])
-    reasons: dict[str, dict[str, None]] = {}
-    for row, entry in rows:
-        for reason in entry.unexplained.get(row["variant"], ()):
-            reasons.setdefault(reason, {})[row["variant"]] = None
-    notes = (f"For {verdicts.listed(list(names))}, {text}." for text, names in reasons.items())
+    reasons = verdicts.grouped(
+        (reason, row["variant"])
+        for row, entry in rows
+        for reason in entry.unexplained.get(row["variant"], ())
+    )
+    notes = (f"For {verdicts.listed(names)}, {text}." for text, names in reasons.items())
     return told + joined(say(note, "note") for note in notes)
 
 
@@ -83,11 +84,8 @@ def _of_row(run: RunData, row: Row, entry: Entry) -> Block:
         return say(f"{opening}.")
     limit = "" if row["variant"] in entry.counters else " from the trace alone"
     if not (found := findings.findings_of(run, row, entry)):
-        return say(
-            " ".join(
-                [f"{opening}. No rule explains the gap{limit}.", *_state(entry, row["variant"])]
-            )
-        )
+        state = _state(entry, row["variant"])
+        return say(" ".join([f"{opening}. No rule explains the gap{limit}.", *state]))
     several = len({each["kernel"] for each in entry.traces[row["variant"]]["launches"]}) > 1
     return say(f"{opening}.") + bullets(_sentence(each, several) for each in found)
 
@@ -187,9 +185,9 @@ def _changes(sides: Mapping[str, Mapping[str, Any]]) -> Iterator[dict[str, objec
     titles |= {f"busy_{unit}": f"busy: {title}" for unit, title in UNITS.items()}
     stalls = (name.removeprefix("stall_") for name in names if name.startswith("stall_"))
     titles |= {f"stall_{name}": f"waiting for {STALLS[name]}" for name in stalls if name in STALLS}
+    both_counted = all("dram_bytes" in side for side in sides.values())
     for name, title in titles.items():
         # A stall that never occurs is not recorded.
-        both_counted = all("dram_bytes" in side for side in sides.values())
         absent = 0 if name.startswith("stall_") and both_counted else math.nan
         values = [side.get(name, absent) for side in sides.values()]
         if pd.isna(values).any():

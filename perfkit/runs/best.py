@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from perfkit.runs.entries import Entry
+from perfkit.runs.entries import Entry, by_row
 from perfkit.runs.wide import key_columns
 from perfkit.spec import HEADLINE_MODES
 
@@ -18,24 +18,29 @@ class Overall(NamedTuple):
     over_best: pd.Series
 
 
-def contenders(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows that can win. A variant that is wrong or suspect at one shape wins at none."""
+def eligible(rows: pd.DataFrame) -> pd.DataFrame:
+    """The timed rows that can win. A variant that is wrong or suspect at one shape wins at none."""
     pairs = pd.MultiIndex.from_frame(rows[["problem", "variant"]])
     barred = pairs.isin(pairs[(rows["status"] == "failed") | rows["suspect"]])
-    timed = rows[~barred & (rows["status"] == "ok") & (rows["role"] != "probe")]
+    return rows[~barred & (rows["status"] == "ok") & (rows["role"] != "probe")]
+
+
+def contenders(rows: pd.DataFrame) -> pd.DataFrame:
+    """Of each shape's eligible rows, those in the first headline mode that any of them has."""
+    timed = eligible(rows)
     rank = timed["mode"].map(list(HEADLINE_MODES).index)
     return timed[rank == rank.groupby([timed["problem"], timed["shape"]]).transform("min")]
 
 
 def best(wide: pd.DataFrame, entries: Sequence[Entry]) -> pd.DataFrame:
     keys, parameters = (list(each.values()) for each in key_columns(entries))
-    by_row = {(e.problem, e.text, name): e for e in entries for name in e.variants}
+    entry_of = by_row(entries)
     winners = []
     ties = []
     for (problem, shape), own in contenders(wide).groupby(["problem", "shape"], sort=False):
         ranked = own.sort_values("median_us", kind="stable")
         first, *others = ranked["variant"]
-        entry = by_row[problem, shape, first]
+        entry = entry_of[problem, shape, first]
         ratios = {name: entry.ratio(name, first, ranked["mode"].iloc[0]) for name in others}
         winners.append(ranked.index[0])
         ties.append([name for name, x in ratios.items() if x and x.verdict != "regressed"])

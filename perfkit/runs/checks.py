@@ -29,9 +29,13 @@ def has_known_mode(modes: list[str]) -> bool:
     return any(mode in MODES for mode in modes)
 
 
+def is_time(value: float) -> bool:
+    return SMALLEST <= value <= LARGEST
+
+
 def are_times(values: list[float]) -> bool:
-    return bool(values) and all(value > 0 and is_number(value) for value in values)
+    return bool(values) and all(map(is_time, values))
 
 
 def is_sample(pair: tuple[int, float]) -> bool:
-    return is_number(pair[0]) and are_times([pair[1]])
+    return is_number(pair[0]) and is_time(pair[1])

@@ -34,6 +34,10 @@ Names = str | Iterable[str]
 R = TypeVar("R", bound=Record)
 
 
+def as_list(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
 class RunData:
     """The records of a run, and the tables that follow from them. `pk.Run` adds their display.
 
@@ -133,7 +137,7 @@ class RunData:
             if role in (None, each["role"]) and pdl in (None, each["pdl"])
         )
         found = dict.fromkeys(names)
-        wanted = found if among is None else [among] if isinstance(among, str) else among
+        wanted = found if among is None else as_list(among)
         return [name for name in wanted if name in found]
 
     def checked_names(
@@ -148,7 +152,7 @@ class RunData:
         }[kind]
         if given is None:
             return known
-        names = [given] if isinstance(given, str) else list(given)
+        names = as_list(given)
         known_set = set(known)
         for name in names:
             if not isinstance(name, str) or name not in known_set:
@@ -227,7 +231,7 @@ class RunData:
         values = dict(zip(frame.set_index(frames.KEY[:3]).index, frame[column], strict=True))
         cases = {(e.problem, e.text): e.shape for e in self.entries}
         several = len({problem for problem, _ in cases}) > 1
-        names = [variants] if isinstance(variants, str) else list(variants or self.variants())
+        names = as_list(variants or self.variants())
         keys = pd.DataFrame(
             [{"problem": p} | s if several or not s else s for (p, _), s in cases.items()],
             dtype=object,
@@ -265,7 +269,7 @@ class RunData:
             raise UsageError(f"faster_by must be a number, such as 1.05, not {faster_by!r}.")
         unmet = [] if self.complete else ["the run is incomplete"]
         for entry in (entry for entry in self.entries if variant in entry.variants):
-            where = f"{entry.problem} {entry.text}"
+            where = entry.title
             other = than or entry.baseline
             status, reason = entry.status(variant, mode or entry.headline_mode(variant))
             if status != "ok":

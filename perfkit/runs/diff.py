@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from perfkit.fingerprint import is_comparable
 from perfkit.runs.data import RunData
-from perfkit.runs.entries import SUSPECT, Entry
+from perfkit.runs.entries import SUSPECT, Entry, by_row
 from perfkit.runs.frame import KEY
 from perfkit.spec import HOST_MODES
 from perfkit.stats import FEWEST_BLOCKS
@@ -43,14 +43,9 @@ class Pair(NamedTuple):
 def _rows(run: RunData | None) -> dict[tuple[str, ...], tuple[dict[str, Any], Entry]]:
     if run is None:
         return {}
-    entries = {(e.problem, e.text, name): e for e in run.entries for name in e.variants}
-    return {
-        tuple(row[name] for name in KEY): (
-            row,
-            entries[row["problem"], row["shape"], row["variant"]],
-        )
-        for row in run.frame.to_dict("records")
-    }
+    entry_of = by_row(run.entries)
+    found = {tuple(row[name] for name in KEY): row for row in run.frame.to_dict("records")}
+    return {key: (row, entry_of[key[:3]]) for key, row in found.items()}
 
 
 def rows(pair: Pair, drift: float | None = None) -> Iterator[dict[str, Any]]:

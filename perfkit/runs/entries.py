@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -33,6 +33,7 @@ from perfkit.spec import (
 )
 
 CUT_OFF = "the run was cut off before this row was timed"
+MISSING = "not in the recording"
 DROPPED = "it was dropped early, as others were faster"
 UNREACHED = "it was not reached, within the budget or before an interrupt"
 UNJUDGED = "it seemed as fast as the winner or faster, but time ran out before its gate"
@@ -75,6 +76,7 @@ class Entry:
         self.shape = shape
         self.problem = sweep["problem"]
         self.text = shape_text(shape)
+        self.title = f"{self.problem} {self.text}"
         self.variants = {each["name"]: each for each in sweep["variants"]}
         self.baseline = next(iter(self.variants))
         self.seed = int(sweep["seed"])
@@ -140,6 +142,10 @@ class Entry:
     def unit(self, variant: str) -> Unit:
         """The compute roof that applies: the variant's own, the case's, or else the problem's."""
         return self.variants[variant].get("unit") or self.case.get("unit") or self.sweep["unit"]
+
+    def bytes_of(self, variant: str) -> float | None:
+        """The traffic that a variant is charged with: a probe's own, or else the case's."""
+        return (self.case.get("probe_bytes") or {}).get(variant, self.case.get("bytes"))
 
     def timed(self, variant: str, mode: Mode, clocks: Sequence[Clock] = CLOCKS) -> Samples | None:
         """The samples by the best clock. Only a variant that passed its gate has any."""
@@ -217,6 +223,11 @@ def _only(timing: TimingRecord, variants: Collection[str]) -> TimingRecord:
     series = [timing["series"][i] for i in renumbered]
     samples = [(renumbered[i], us) for i, us in timing["samples"] if i in renumbered]
     return {**timing, "series": series, "samples": samples}
+
+
+def by_row(entries: Iterable[Entry]) -> dict[tuple[str, str, str], Entry]:
+    """The latest entry of each problem, shape and variant."""
+    return {(each.problem, each.text, name): each for each in entries for name in each.variants}
 
 
 def entries_of(records: Sequence[Record], cache_bytes: int) -> list[Entry]:

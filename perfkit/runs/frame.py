@@ -12,6 +12,8 @@ from perfkit.runs.entries import DRAM_ROOFS, ROOF_MARGIN, Entry
 from perfkit.runs.records import RoofRecord
 from perfkit.spec import HOST_MODES, Mode, Unit
 
+# This is one row of a frame, by column.
+Row = Mapping[str, Any]
 KEY = ["problem", "shape", "variant", "mode"]
 TEXTS = ["role", "status", "reason", "verdict", "baseline", "clock", "roof", "tolerance"]
 FLAGS = ["pdl", "faulty", "headline", "above_roof", "stale", "emulated", "suspect", "noisy"]
@@ -71,8 +73,8 @@ def _row(entry: Entry, variant: str, mode: Mode) -> dict[str, Any]:
     declared = entry.variants[variant]
     gate: Mapping[str, object] = entry.gates.get(variant, {})
     status, reason = entry.status(variant, mode)
-    own_bytes = (entry.case.get("probe_bytes") or {}).get(variant)
     probe = declared["role"] == "probe"
+    tolerance = declared.get("tolerance") or entry.sweep["tolerance"]
     row: dict[str, Any] = {
         "problem": entry.problem,
         "shape": entry.text,
@@ -85,10 +87,8 @@ def _row(entry: Entry, variant: str, mode: Mode) -> dict[str, Any]:
         "baseline": entry.baseline,
         "emulated": entry.emulated,
         "headline": mode == entry.headline_mode(variant),
-        "tolerance": "guards only"
-        if probe
-        else declared.get("tolerance") or entry.sweep["tolerance"],
-        "bytes": entry.case.get("bytes") if own_bytes is None else own_bytes,
+        "tolerance": "guards only" if probe else tolerance,
+        "bytes": entry.bytes_of(variant),
         "flops": None if probe else entry.case.get("flops"),
     }
     if not (timed := entry.timed(variant, mode)):
@@ -113,7 +113,7 @@ def _row(entry: Entry, variant: str, mode: Mode) -> dict[str, Any]:
 
 
 def _against_roofs(
-    row: Mapping[str, Any], unit: Unit, roofs: Mapping[str, float], cache_bytes: int
+    row: Row, unit: Unit, roofs: Mapping[str, float], cache_bytes: int
 ) -> dict[str, Any]:
     nbytes = row["bytes"] or 0
     mode = row["mode"]

@@ -89,13 +89,14 @@ def _records(path: Path) -> Generator[Record, None, None]:
     for number, line in enumerate(_lines(path), 1):
         if line.isspace():
             continue
-        _check_for_git_s_marks(path, number, line)
+        _refuse_git_markers(path, number, line)
         if broken:  # Only the last line can be the one that was cut.
             raise RunFileError(f"{path} is damaged at line {broken}.")
         beyond = _beyond_limits(line)
         record = None if beyond else _parse(line)
         if not started:
-            _check_start(path, record, beyond if '"run_start"' in line[:100] else None)
+            if not (beyond and '"run_start"' in line[:100]):  # That is refused below, for its size.
+                _check_start(path, record)
             started = True
         elif record.get("record") == "run_start" if record else RUN_START in line:
             raise RunFileError(
@@ -115,7 +116,7 @@ def _records(path: Path) -> Generator[Record, None, None]:
             yield cast(Record, {"record": None} | record)
 
 
-def _check_for_git_s_marks(path: Path, number: int, line: str) -> None:
+def _refuse_git_markers(path: Path, number: int, line: str) -> None:
     if line.startswith("version https://git-lfs."):
         raise RunFileError(f"{path} is only a Git LFS pointer. Fetch it with `git lfs pull`.")
     if line.startswith(CONFLICT_MARKS):
@@ -144,9 +145,7 @@ def _parse(line: str) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def _check_start(path: Path, record: dict[str, Any] | None, beyond: str | None) -> None:
-    if beyond:
-        return
+def _check_start(path: Path, record: dict[str, Any] | None) -> None:
     if not record or record.get("record") != "run_start" or type(record.get("format")) is not int:
         raise RunFileError(f"{path} is not a perfkit run file.")
     if record["format"] > FORMAT:

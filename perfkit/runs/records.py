@@ -262,7 +262,7 @@ class ScreeningRecord(CaseKey):
     """The rough time of each configuration that `tune` could launch."""
 
     record: Literal["screening"]
-    us: dict[str, Annotated[float, lambda us: checks.are_times([us])]]
+    us: dict[str, Annotated[float, checks.is_time]]
 
 
 class ObservationRecord(TypedDict):

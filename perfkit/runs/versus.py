@@ -78,13 +78,12 @@ def versus(
     emulated = False
     for entry in entries:
         if set(ours) & set(entry.variants) and set(theirs) & set(entry.variants):
-            case = f"{entry.problem} {entry.text}"
             found = (_pair(entry, ours, theirs, m) for m in ([mode] if mode else HEADLINE_MODES))
             if row := next(filter(None, found), None):
-                rows[case] = row
+                rows[entry.title] = row
                 emulated = emulated or entry.emulated
             else:
-                missing[case] = None
+                missing[entry.title] = None
     frame = pd.DataFrame(list(rows.values()), columns=COLUMNS)
     return Versus(frame, [case for case in missing if case not in rows], emulated)
 

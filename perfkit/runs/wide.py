@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.runs.entries import Entry
+from perfkit.runs.entries import Entry, by_row
 from perfkit.runs.frame import COLUMNS
 from perfkit.runs.records import VariantRecord
 
@@ -44,11 +44,10 @@ def key_columns(entries: Sequence[Entry]) -> tuple[dict[str, str], dict[str, str
 def wide(frame: pd.DataFrame, entries: Sequence[Entry]) -> pd.DataFrame:
     """The new columns follow the shape and the variant. They are empty where they do not apply."""
     keys, parameters = key_columns(entries)
-    cases = {(entry.problem, entry.text): entry for entry in entries}
-    declared = {(e.problem, e.text, name): v for e in entries for name, v in e.variants.items()}
+    entry_of = by_row(entries)
     rows = list(zip(frame["problem"], frame["shape"], frame["variant"], strict=True))
-    shapes = [cases[row[:2]].shape for row in rows]
-    settings = [parameters_of(declared[row]) for row in rows]
+    shapes = [entry_of[row].shape for row in rows]
+    settings = [parameters_of(entry_of[row].variants[row[2]]) for row in rows]
     found = frame.copy()
     for before, columns, values in (("variant", keys, shapes), ("mode", parameters, settings)):
         for name, column in columns.items():
