@@ -8,13 +8,16 @@ import sys
 
 import nbformat
 import pytest
-from toys import ROOT, add, doubling, made_up, on_cpu, python
+from toys import CARD, ROOT, add, doubling, made_up, on_cpu, python
 
 import perfkit as pk
 from perfkit import catalog
 from perfkit.cli import main
 from perfkit.fingerprint import trace
 from perfkit.harness.method import METHOD_VERSION
+from perfkit.harness.sweep import Sweep
+from perfkit.project.replay import replay
+from perfkit.spec import Options
 
 SWEEP = """
 import sys; sys.path.insert(0, {folder!r})
@@ -109,6 +112,20 @@ def test_machine_code_from_another_toolchain_cannot_be_compared(tmp_path, record
     other = tmp_path / "other.jsonl"
     other.write_text(recording.read_text().replace("NVVM ", "NVVM 0"))
     assert states_after(tmp_path, other, RENAMING) == "unknown unknown unknown unknown"
+
+
+def test_a_changed_variant_is_asked_about_the_shape_as_it_was_given():
+    """The recording has the tuple only as the text "2x3"."""
+    asked = []
+    problem = pk.Problem("p", lambda rng, size: {"x": rng.random(size)}, lambda x: 2 * x)
+    variant = pk.Variant(add, kernels=lambda: [], supports=lambda size: asked.append(size) or True)
+    shapes = [{"size": (2, 3)}]
+    run = on_cpu([variant], problem, shapes)
+    run.start["card"] = CARD
+    run.entries[0].variants["add"]["fingerprint"] += "0"
+    asked.clear()
+    replay(run, Sweep.checked(problem, [variant], shapes, Options()))
+    assert asked == [(2, 3)]
 
 
 def test_every_built_in_variant_can_be_followed():

@@ -13,7 +13,7 @@ from perfkit.harness.tuning.tune import Tuning
 from perfkit.project import staleness
 from perfkit.project.configuration import RunConfiguration
 from perfkit.project.replay import replay
-from perfkit.project.staleness import Finding
+from perfkit.project.staleness import Doubt
 from perfkit.report.run import Run
 from perfkit.runs.records import ObservationRecord, Record, RoofRecord, RunEnd, plain
 
@@ -92,15 +92,15 @@ class Replaying:
         compiles = self._configuration.compiles
         if isinstance(sweep, Tuning):
             sweep = sweep.as_recorded(self._recording)
-        records, findings = replay(self._recording, sweep, self._changed, compiles)
+        records, doubts = replay(self._recording, sweep, self._changed, compiles)
         self.records += records
-        self._report(findings)
+        self._report(doubts)
 
     def observe(self, name: str, fn: Callable[[], object]) -> object:
         present = trace(fn)
         opaque = next(iter(present.opaque), None)
 
-        def compared(record: ObservationRecord) -> Finding | None:
+        def compared(record: ObservationRecord) -> Doubt | None:
             return staleness.of_fingerprints(record["fingerprint"], present.digest, opaque)
 
         named = [
@@ -108,26 +108,26 @@ class Replaying:
         ]
         fitting = [each for each in named if compared(each) != staleness.CHANGED]
         if not named or (self._changed and not fitting):
-            self._report([Finding("stale", f"the recording lacks the observation {name}")])
+            self._report([Doubt("stale", f"the recording lacks the observation {name}")])
             return None
         unserved = [each for each in fitting if not any(each is other for other in self.records)]
         record = unserved[0] if unserved else (fitting or named)[-1]
-        if finding := staleness.of_method(self._recording):
-            self._report([finding])
-        elif finding := compared(record):
-            self._report([finding._replace(text=f"{finding.text} (the observation {name})")])
+        if doubt := staleness.of_method(self._recording):
+            self._report([doubt])
+        elif doubt := compared(record):
+            self._report([doubt._replace(text=f"{doubt.text} (the observation {name})")])
         self.records.append(record)
         return record["value"]
 
     def finish(self) -> Run:
         return Run([*self.records, *self.ending])
 
-    def _report(self, findings: Iterable[Finding]) -> None:
-        for finding in findings:
-            unknown = finding.state == "unknown"
-            self._tell(f"staleness is unknown: {finding.text}" if unknown else finding.text)
-            if self._configuration.findings_to:
-                finding.append_to(self._configuration.findings_to)
+    def _report(self, doubts: Iterable[Doubt]) -> None:
+        for doubt in doubts:
+            unknown = doubt.state == "unknown"
+            self._tell(f"staleness is unknown: {doubt.text}" if unknown else doubt.text)
+            if self._configuration.doubts_to:
+                doubt.append_to(self._configuration.doubts_to)
 
     def _tell(self, message: str) -> None:
         if message not in self._told:

@@ -13,7 +13,7 @@ class RunConfiguration:
     """It travels in an environment variable. In JupyterLab, every field has its default.
 
     record_to, replay_from: the run file to write, or the one to replay in place of measuring.
-    findings_to: a file to which a replay adds a line for whatever is missing, stale or unknown.
+    doubts_to: a file to which a replay adds a line for whatever is missing, stale or unknown.
     compiles: a replay may compile kernels, to compare their machine code with the recording's.
     quick: each sweep takes few rounds, at its first shape only.
     explain: each sweep is explained, unless it says otherwise.
@@ -23,7 +23,7 @@ class RunConfiguration:
 
     record_to: str | None = None
     replay_from: str | None = None
-    findings_to: str | None = None
+    doubts_to: str | None = None
     compiles: bool = False
     quick: bool = False
     explain: bool = False

@@ -60,7 +60,7 @@ def _any_stale(found: list[notebooks.Notebook]) -> bool:
     """Prints the state of each recording of these notebooks, with the reasons for it."""
     recorded = [(each, recordings.find(project_root(), each.name, each.built_in)) for each in found]
     jobs = {
-        path: functools.partial(dry_run.findings, notebook, path)
+        path: functools.partial(dry_run.doubts, notebook, path)
         for notebook, paths in recorded
         for path in paths.values()
     }
@@ -72,8 +72,8 @@ def _any_stale(found: list[notebooks.Notebook]) -> bool:
         for card, path in paths.items():
             states.append(state_of(checks[path]))
             _line("recording", f"{card}/{notebook.name}: {states[-1].replace('stale', 'STALE')}")
-            for finding in checks[path]:
-                _line("", f"  {' '.join(finding.text.split())}")
+            for doubt in checks[path]:
+                _line("", f"  {' '.join(doubt.text.split())}")
     return "stale" in states
 
 

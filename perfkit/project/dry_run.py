@@ -9,14 +9,14 @@ from perfkit import files
 from perfkit.project.configuration import RunConfiguration
 from perfkit.project.execution import NotebookFailed, execute
 from perfkit.project.notebooks import Notebook
-from perfkit.project.staleness import Finding, State, state_of
+from perfkit.project.staleness import Doubt, State, state_of
 
 
-def findings(notebook: Notebook, recording: Path) -> list[Finding]:
+def doubts(notebook: Notebook, recording: Path) -> list[Doubt]:
     """Whatever keeps the recording from being current. It may compile kernels to find out."""
     with files.temporary_file() as file:
         configuration = RunConfiguration(
-            replay_from=str(recording.resolve()), findings_to=str(file), compiles=True
+            replay_from=str(recording.resolve()), doubts_to=str(file), compiles=True
         )
         failure = []
         try:
@@ -26,21 +26,21 @@ def findings(notebook: Notebook, recording: Path) -> list[Finding]:
             # A package that this machine lacks says nothing about the code.
             lacks_package = last_line.startswith("ModuleNotFoundError")
             text = f"the notebook cannot replay it: {last_line}"
-            failure = [Finding("unknown" if lacks_package else "stale", text)]
-        return Finding.all_in(str(file)) + failure
+            failure = [Doubt("unknown" if lacks_package else "stale", text)]
+        return Doubt.all_in(str(file)) + failure
 
 
 def state(notebook: Notebook, recording: Path) -> State:
     """For a built-in notebook, a definite answer is cached until perfkit's files change."""
     if not notebook.built_in:  # Any other may import code from anywhere.
-        return state_of(findings(notebook, recording))
+        return state_of(doubts(notebook, recording))
     digest = hashlib.sha256()
     for path in (notebook.path, recording, *sorted(files.PACKAGE.rglob("*.py"))):
         digest.update(path.read_bytes())
     cached = files.cache_folder() / "staleness" / digest.hexdigest()[:32]
     with contextlib.suppress(OSError):
         return cast(State, cached.read_text())
-    found = state_of(findings(notebook, recording))
+    found = state_of(doubts(notebook, recording))
     with contextlib.suppress(OSError):
         if found != "unknown":
             files.replace(cached, found)

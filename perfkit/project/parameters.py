@@ -15,7 +15,7 @@ import yaml
 
 from perfkit.errors import UsageError, describe
 
-MOST_BYTES = 1 << 20
+MAX_BYTES = 1 << 20
 DEEPEST = 16
 TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
     ["false", "no", "off", "0"], False
@@ -34,8 +34,8 @@ class Ambiguous(ValueError):
 
 def _as_text(source: str | bytes) -> Any:
     """YAML whose plain values all stay text, so that `no` and `1.10` can still be names."""
-    if len(source) > MOST_BYTES:
-        raise ValueError(f"it is over {MOST_BYTES >> 20} MiB, which is the limit")
+    if len(source) > MAX_BYTES:
+        raise ValueError(f"it is over {MAX_BYTES >> 20} MiB, which is the limit")
     depth = 0
     for event in yaml.parse(source):
         if isinstance(event, yaml.CollectionStartEvent):
@@ -53,7 +53,7 @@ def gather(file: Path | None, assignments: Sequence[str]) -> dict[str, object]:
     if file is not None:
         try:
             with file.open("rb") as opened:
-                loaded = _as_text(opened.read(MOST_BYTES + 1))
+                loaded = _as_text(opened.read(MAX_BYTES + 1))
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise UsageError(f"Cannot read {file}: {describe(error)}") from None
         if not isinstance(loaded, dict | None):

@@ -4,19 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from perfkit.harness.sweep import Sweep
 from perfkit.project import staleness
-from perfkit.project.staleness import Finding
+from perfkit.project.staleness import Doubt
 from perfkit.report.verdicts import listed
 from perfkit.runs.data import RunData
-from perfkit.runs.entries import Entry
+from perfkit.runs.entries import MISSING, Entry
 from perfkit.runs.records import Record, SkipRecord, SweepRecord, VariantRecord
 from perfkit.spec import GPU_MODES, shape_text
-
-MISSING = "not in the recording"
 
 
 def replay(
     recording: RunData, sweep: Sweep, changed: Sequence[str] = (), compiles: bool = False
-) -> tuple[list[Record], list[Finding]]:
+) -> tuple[list[Record], list[Doubt]]:
     """Returns the records that answer a sweep, and what the reader must be told of them.
 
     A row that the recording lacks is skipped, and one whose code has changed is marked stale. If
@@ -35,7 +33,7 @@ def replay(
         served["recorded"] = _contents(recording, problem)
         gaps.append(served["recorded"].removesuffix("."))
     records: list[Record] = [served]
-    affected: dict[Finding, list[str]] = {}
+    affected: dict[Doubt, list[str]] = {}
     if chosen:
         recorded = next(iter(chosen.values())).sweep
         for setting in ("warmup", "rounds"):
@@ -57,20 +55,18 @@ def replay(
             if not entries:
                 served["variants"].append(present)
                 continue
-            finding = staleness.of_variant(
-                recording, entries, sweep.problem, variant, present, compiles
-            )
-            served["variants"].append(_marked(entries[0].variants[variant.name], present, finding))
-            if finding:
-                affected.setdefault(finding, []).append(variant.name)
+            doubt = staleness.of_variant(recording, entries, sweep, variant, present, compiles)
+            served["variants"].append(_marked(entries[0].variants[variant.name], present, doubt))
+            if doubt:
+                affected.setdefault(doubt, []).append(variant.name)
         records += recording.about_variants({problem}, {each.name for each in sweep.variants})
     for text in map(shape_text, declared["shapes"]):
         records += _rows(declared, text, chosen.get(text))
-    findings = [Finding("stale", gap) for gap in gaps]
-    for finding, names in affected.items():
+    doubts = [Doubt("stale", gap) for gap in gaps]
+    for doubt, names in affected.items():
         whose = "" if staleness.of_method(recording) else f" ({problem}: {', '.join(names)})"
-        findings.append(finding._replace(text=finding.text + whose))
-    return records, findings
+        doubts.append(doubt._replace(text=doubt.text + whose))
+    return records, doubts
 
 
 def _contents(recording: RunData, problem: str) -> str:
@@ -108,18 +104,16 @@ def _differing(entry: Entry, declared: SweepRecord) -> int:
     """How many of the variants that both have were recorded from other source code."""
     pairs = ((entry.variants.get(each["name"], each), each) for each in declared["variants"])
     found = (staleness.of_fingerprints(a["fingerprint"], b["fingerprint"], None) for a, b in pairs)
-    return sum(finding == staleness.CHANGED for finding in found)
+    return sum(doubt == staleness.CHANGED for doubt in found)
 
 
-def _marked(
-    recorded: VariantRecord, present: VariantRecord, finding: Finding | None
-) -> VariantRecord:
+def _marked(recorded: VariantRecord, present: VariantRecord, doubt: Doubt | None) -> VariantRecord:
     marked = recorded.copy()
     marked["about"] = present["about"]
-    if finding and finding.state == "stale":
+    if doubt and doubt.state == "stale":
         marked["stale"] = True
-    elif finding:
-        marked["unknown"] = finding.text
+    elif doubt:
+        marked["unknown"] = doubt.text
     return marked
 
 

@@ -128,7 +128,7 @@ def _tasks(notebook: Notebook, request: Request, root: Path, card: str | None) -
     recorded = recordings.find(root, notebook.name, notebook.built_in)
     if request.stale:
         relevant = {name: path for name, path in recorded.items() if card in (None, name)}
-        if relevant and not any(dry_run.findings(notebook, path) for path in relevant.values()):
+        if relevant and not any(dry_run.doubts(notebook, path) for path in relevant.values()):
             return
     task = Task(notebook, changes, card or "cpu", base, scratch.resolve() / "drafts", request.quick)
     task = replace(task, explain=request.explain)

@@ -16,11 +16,12 @@ from perfkit.fingerprint import is_comparable
 from perfkit.harness import identity
 from perfkit.harness.devices import why_unsupported
 from perfkit.harness.method import METHOD_VERSION
+from perfkit.harness.sweep import Sweep
 from perfkit.project import mock_imports
 from perfkit.runs.data import RunData
 from perfkit.runs.entries import Entry
 from perfkit.runs.records import VariantRecord
-from perfkit.spec import Problem, Variant, with_defaults
+from perfkit.spec import Variant, shape_text, with_defaults
 
 State = Literal["current", "stale", "unknown"]
 EARLIER_RELEASE = (
@@ -28,7 +29,7 @@ EARLIER_RELEASE = (
 )
 
 
-class Finding(NamedTuple):
+class Doubt(NamedTuple):
     """A reason why something is not known to be current."""
 
     state: Literal["stale", "unknown"]
@@ -39,83 +40,86 @@ class Finding(NamedTuple):
             print(json.dumps(self), file=file)
 
     @classmethod
-    def all_in(cls, path: str) -> list["Finding"]:
+    def all_in(cls, path: str) -> list["Doubt"]:
         lines = dict.fromkeys(Path(path).read_text("utf-8").splitlines())
         return [cls(*json.loads(line)) for line in lines]
 
 
-CHANGED = Finding("stale", "the code has changed since it was recorded")
+CHANGED = Doubt("stale", "the code has changed since it was recorded")
 
 
-def state_of(findings: Iterable[Finding]) -> State:
-    states = {finding.state for finding in findings}
+def state_of(doubts: Iterable[Doubt]) -> State:
+    states = {doubt.state for doubt in doubts}
     return "stale" if "stale" in states else "unknown" if states else "current"
 
 
-def of_method(recording: RunData) -> Finding | None:
+def of_method(recording: RunData) -> Doubt | None:
     """What holds for every row of the recording, whatever its variant."""
     method = recording.start.get("method")
     if method is None:
-        return Finding("unknown", EARLIER_RELEASE)
+        return Doubt("unknown", EARLIER_RELEASE)
     if method != METHOD_VERSION:
         change = f"from version {method} to {METHOD_VERSION}"
-        return Finding("stale", f"the measuring method has changed, {change}")
+        return Doubt("stale", f"the measuring method has changed, {change}")
     if mock_imports.mocked:
-        return Finding("unknown", f"{' and '.join(mock_imports.mocked)} must be installed to tell")
+        return Doubt("unknown", f"{' and '.join(mock_imports.mocked)} must be installed to tell")
     return None
 
 
-def of_fingerprints(recorded: str, present: str, opaque: str | None) -> Finding | None:
+def of_fingerprints(recorded: str, present: str, opaque: str | None) -> Doubt | None:
     """`opaque` says why a change could go unnoticed, if one could."""
     if not is_comparable(recorded, present):
-        return Finding("unknown", EARLIER_RELEASE)
+        return Doubt("unknown", EARLIER_RELEASE)
     if recorded != present:
         return CHANGED
-    return Finding("unknown", opaque) if opaque else None
+    return Doubt("unknown", opaque) if opaque else None
 
 
 def of_variant(
     recording: RunData,
     entries: Sequence[Entry],
-    problem: Problem,
+    sweep: Sweep,
     variant: Variant,
     declared: VariantRecord,
     compiles: bool,
-) -> Finding | None:
+) -> Doubt | None:
     """Compares a variant with the `entries` that hold it. `declared` is its present record."""
-    if finding := of_method(recording):
-        return finding
-    findings = []
+    if doubt := of_method(recording):
+        return doubt
+    doubts = []
     changed = []
     for entry in entries:
         recorded = entry.variants[variant.name]
         opaque = declared.get("unknown") or recorded.get("unknown")
-        finding = of_fingerprints(recorded["fingerprint"], declared["fingerprint"], opaque)
-        if finding == CHANGED and variant.kernels and not opaque:
+        doubt = of_fingerprints(recorded["fingerprint"], declared["fingerprint"], opaque)
+        if doubt == CHANGED and variant.kernels and not opaque:
             changed.append(entry)
-        elif finding:
-            findings.append(finding)
-    if changed and CHANGED not in findings:
+        elif doubt:
+            doubts.append(doubt)
+    if changed and CHANGED not in doubts:
         try:
-            finding = _of_builds(recording, changed, problem, variant, compiles)
+            doubt = _of_builds(recording, changed, sweep, variant, compiles)
         except Exception as error:  # It could be planned and compiled when it was recorded.
-            finding = Finding("stale", f"it no longer compiles ({describe(error, 120)})")
-        findings += [finding] if finding else []
-    return min(findings, default=None)  # "stale" sorts before "unknown".
+            doubt = Doubt("stale", f"it no longer compiles ({describe(error, 120)})")
+        doubts += [doubt] if doubt else []
+    return min(doubts, default=None)  # "stale" sorts before "unknown".
 
 
 def _of_builds(
-    recording: RunData, entries: Sequence[Entry], problem: Problem, variant: Variant, compiles: bool
-) -> Finding | None:
+    recording: RunData, entries: Sequence[Entry], sweep: Sweep, variant: Variant, compiles: bool
+) -> Doubt | None:
     """The variant's source has changed, but its launch plans and its machine code may not have."""
     recorded_card = dict(recording.card_record or {})
     if recorded_card.get("kind") != "gpu":
         return CHANGED
     card = Card(**{field.name: recorded_card[field.name] for field in dataclasses.fields(Card)})  # type: ignore[arg-type]
+    problem = sweep.problem
+    # A recording has tuples and element types only as text, so the sweep's own shapes are used.
+    shapes = {shape_text(shape): shape for shape in sweep.shapes}
     needed = []
     with driver.planning_for(card.arch, card.processors):
         for entry in entries:
-            keys = with_defaults(problem, entry.shape)
+            keys = with_defaults(problem, shapes[entry.text])
             build = (entry.case.get("builds") or {}).get(variant.name)
             if why_unsupported(variant, keys, card, peer_access=True):
                 if variant.name in entry.gates:
@@ -127,14 +131,14 @@ def _of_builds(
     if not needed:
         return None
     if reason := _why_not_comparable(entries[0].case.get("toolchain"), compiles):
-        return Finding("unknown", f"a kernel's source has changed, and {reason}")
+        return Doubt("unknown", f"a kernel's source has changed, and {reason}")
     from perfkit.lang.cache import compile_kernels
 
     # One case is compiled first, because a real change nearly always shows there.
     for cases in (needed[:1], needed):
         compile_kernels([kernel for kernels, _ in cases for kernel in kernels], card.arch)
         if any(identity.machine_code_digest(kernels, card) != code for kernels, code in cases):
-            return Finding("stale", "the machine code has changed since it was recorded")
+            return Doubt("stale", "the machine code has changed since it was recorded")
     return None
 
 

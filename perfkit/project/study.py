@@ -8,6 +8,7 @@ from typing import Any, Literal
 from perfkit.errors import UsageError, require, unknown
 from perfkit.files import project_root
 from perfkit.frontends import benchmark
+from perfkit.harness.compare import check_options
 from perfkit.harness.devices import find_device
 from perfkit.harness.sweep import Sweep
 from perfkit.harness.tuning.tune import Tuning
@@ -113,8 +114,7 @@ class Study:
     def _sweep(
         self, problem: Problem, variants: object, shapes: object, options: Mapping[str, Any]
     ) -> Sweep:
-        for name in set(options) - set(SWEEP_OPTIONS):
-            raise unknown("option", name, SWEEP_OPTIONS)
+        check_options(options, SWEEP_OPTIONS)
         settings = vars(self._options) | dict(options) | {"device": self.device}
         if self._configuration.quick and self.live:
             settings |= QUICK

@@ -16,7 +16,7 @@ from perfkit.project import index, recordings
 from perfkit.project.configuration import RunConfiguration
 from perfkit.project.execution import NotebookFailed, Stopped, execute
 from perfkit.project.notebooks import Notebook
-from perfkit.project.staleness import Finding, State, state_of
+from perfkit.project.staleness import Doubt, State, state_of
 from perfkit.report import pages, verdicts
 from perfkit.report.run import load
 
@@ -80,7 +80,7 @@ class Task:
         notebook = self.notebook.with_findings() if self.explain else self.notebook
         with files.temporary_file() as file:
             executed = execute(notebook, self.parameters, self._configuration(draft, str(file)))
-            findings = Finding.all_in(str(file))
+            doubts = Doubt.all_in(str(file))
         if _starting_with(draft, "*.partial"):
             message = "its study is unfinished: call study.finish() after the last sweep"
             raise NotebookFailed(message)
@@ -103,13 +103,13 @@ class Task:
         faults = verdicts.unexpected(run) if run else []
         for fault in faults:
             self._warn(f"{fault}.")
-        return Outcome(int(bool(faults)), state_of(findings))
+        return Outcome(int(bool(faults)), state_of(doubts))
 
-    def _configuration(self, draft: Path, findings_to: str) -> RunConfiguration:
+    def _configuration(self, draft: Path, doubts_to: str) -> RunConfiguration:
         if self.recording:
             return RunConfiguration(
                 replay_from=str(self.recording.resolve()),
-                findings_to=findings_to,
+                doubts_to=doubts_to,
                 quick=self.quick,
                 explain=self.explain,
                 parameters=self.parameters,
