@@ -47,7 +47,7 @@ def test_a_gzip_file_loads_up_to_the_same_limit(tmp_path, monkeypatch):
     path.write_bytes(gzip.compress(GOOD))
     assert pk.load(path).records == pk.load(ROOT / "tests/formats/1.jsonl").records
     assert main(["diff", str(path.parent), str(ROOT / "tests/formats"), "--fail-on-missing"]) == 0
-    monkeypatch.setattr("perfkit.runs.reader.MOST_BYTES", len(GOOD) - 1)
+    monkeypatch.setattr("perfkit.runs.reader.MAX_BYTES", len(GOOD) - 1)
     with pytest.raises(pk.RunFileError, match="which is the limit"):
         pk.load(path)
 

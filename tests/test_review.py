@@ -216,7 +216,7 @@ WIDE = made_up({1: {"a": 1}}).records[6]
 )
 def test_a_bad_file_gets_one_line_and_exit_2(cli, tmp_path, monkeypatch, content, words):
     monkeypatch.setattr(reader, "LONGEST_LINE", 1 << 20)
-    monkeypatch.setattr(reader, "MOST_BYTES", 4 << 20)
+    monkeypatch.setattr(reader, "MAX_BYTES", 4 << 20)
     (tmp_path / "bad").write_text(content)
     for command in (["show", "bad"], ["diff", "good", "bad"]):
         code, out, err = cli(*command, good=OLD)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from perfkit import arrays
-from perfkit.errors import UsageError, require, unknown
+from perfkit.errors import UsageError, require
 from perfkit.frontends.positional import CALL, Positional, arguments_of, named_inputs, signature_of
-from perfkit.harness.compare import compare
+from perfkit.harness.compare import check_options, compare
 from perfkit.report.run import Run
 from perfkit.spec import Adapter, Default, Problem, Tolerance, Variant, Variants, calls
 from perfkit.spec.variant import checked_variants, flattened
@@ -53,9 +53,7 @@ def bench(
         takes the inputs as a variant does, and returns others of the same shapes.
     options: those of `compare`.
     """
-    known = list(inspect.signature(compare).parameters)[3:]
-    for option in set(options) - set(known):
-        raise unknown("option", option, known)
+    check_options(options)
     settings = tolerance, flops, bytes, edge_cases, name
     return compare(*declare(variants, inputs, shapes, reference, *settings), **options)
 

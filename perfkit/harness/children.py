@@ -28,7 +28,7 @@ CHILD = (
 OWN_STEP_S = 600
 WATCHDOG_MARGIN_S = 5
 POLL_S = 0.05
-MOST_LOG_BYTES = 1 << 16
+MAX_LOG_BYTES = 1 << 16
 
 
 class Channel:
@@ -107,7 +107,7 @@ def run(
             items += _items(folder / "items")
         started = [json.loads(line) for line in (folder / "steps").read_text().split("\n") if line]
         variant = started[-1] if started else ""
-        text = (folder / "log").read_bytes()[-MOST_LOG_BYTES:].decode(errors="replace").strip()
+        text = (folder / "log").read_bytes()[-MAX_LOG_BYTES:].decode(errors="replace").strip()
         if (folder / "answer").exists():
             return Outcome(
                 items, pickle.loads((folder / "answer").read_bytes()), None, variant, text

@@ -1,17 +1,18 @@
 """`compare`, which every study goes through, and a single launch for a profiler."""
 
+import inspect
 import os
 import threading
 import uuid
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from perfkit.arrays import Array
-from perfkit.errors import DeviceError, Error, RunFileError, UnsupportedError, require
+from perfkit.errors import DeviceError, Error, RunFileError, UnsupportedError, require, unknown
 from perfkit.files import cache_folder
 from perfkit.harness.check.binding import Binding, SingleLaunch
 from perfkit.harness.check.judge import Fault
-from perfkit.harness.check.staging import LOADED, Buffers, DeviceInputs
+from perfkit.harness.check.staging import Buffers, DeviceInputs
 from perfkit.harness.check.verifier import Verifier
 from perfkit.harness.devices import find_device, why_skipped, working_on
 from perfkit.harness.preflight import preflight
@@ -69,6 +70,14 @@ def compare(
         explain=explain,
     )
     return run_of(Sweep.checked(problem, variants, shapes, options).check_explained(), save)
+
+
+def check_options(given: Iterable[str], known: Sequence[str] = ()) -> None:
+    """Raises UsageError for a name that is not `known`, which is by default `compare`'s options."""
+    known = known or list(inspect.signature(compare).parameters)[3:]
+    for name in given:
+        if name not in known:
+            raise unknown("option", name, known)
 
 
 def run_of(sweep: Sweep, save: str | os.PathLike[str] | None) -> Run:
@@ -148,7 +157,7 @@ def launch_once(
             (case,) = preflight(problem, sweep.variants, sweep.shapes, options, found).values()
             binding = Binding(DeviceInputs(found, case), chosen)
             buffers = Buffers(found, 1)
-            found.copy(binding.loads(buffers, 1, "scratch", *LOADED))
+            binding.load_all(buffers)
             launch = SingleLaunch(binding, buffers)
             with found.profiled():
                 launch()

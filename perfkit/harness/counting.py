@@ -24,9 +24,9 @@ from perfkit.spec import Explain, Options
 
 # ncu takes over half a second for a launch. A variant with more launches than this gets an ncu of
 # its own, which takes only the first ones of its costliest kernels.
-MOST_LAUNCHES = 12
+MAX_LAUNCHES = 12
 FIRST_LAUNCHES = 6
-MOST_KERNELS = 4
+MAX_KERNELS = 4
 # Counters say little of kernels that are as short as this.
 SHORT_US = 4
 # After its budget, a child has this long to finish the variant that it is on.
@@ -34,7 +34,7 @@ GRACE_S = 20
 # ncu launches a kernel many times, so a variant has this many times its usual limit.
 REPLAY_FACTOR = 5
 # A child that stops at one variant is started again for the others, this often in a sweep.
-MOST_RESTARTS = 3
+MAX_RESTARTS = 3
 NO_TIME = "the pass ran out of time; raise pk.Explain(budget_s=)"
 MISMATCH = "ncu saw other kernels than the trace did"
 # A row's result is its profiled launches, or the reason that there are none.
@@ -126,7 +126,7 @@ class Counting:
                 failure = str(error)
         results = attributed(plan, launches, errors, failure)
         is_hopeless = failure in (ncu.PERMIT, NO_TIME) or not outcome.variant or not results
-        if is_hopeless or self._restarts >= MOST_RESTARTS:
+        if is_hopeless or self._restarts >= MAX_RESTARTS:
             return dict.fromkeys(plan, failure) | results
         return results
 
@@ -172,7 +172,7 @@ def costliest(kernels: Sequence[TracedLaunch]) -> list[str]:
     times: dict[str, float] = {}
     for each in kernels:
         times[each["symbol"]] = times.get(each["symbol"], 0) + each["us"]
-    chosen = sorted(times, key=times.__getitem__, reverse=True)[:MOST_KERNELS]
+    chosen = sorted(times, key=times.__getitem__, reverse=True)[:MAX_KERNELS]
     while set(chosen) != set(_first_launches(kernels, chosen)):
         chosen.pop()
     return chosen

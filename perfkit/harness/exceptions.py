@@ -14,7 +14,7 @@ NUMBA_TAIL = re.compile(r'There are \d+ candidate|File ".*", line \d+:|During: '
 NUMBA_PIPELINE = re.compile(r"Failed in .* pipeline \(step: .*\)")
 NUMBA_CAUSE = re.compile(r"raised a specific error:\s*(?:\w+Error: )?(?!Failed in)(.*)")
 NUMBA_PLACE = re.compile(r'File "(.*)", line (\d+):')
-MOST_LETTERS = 400
+MAX_LETTERS = 400
 # Triton, the driver and ptxas say in these words that a kernel needs more than the card has.
 RESOURCES = re.compile(r"OutOfResources|OUT_OF_RESOURCES|too many resources|uses too much \w+ data")
 # PyTorch, cuBLAS and Triton say in these words that they have no kernel for an older card.
@@ -73,7 +73,7 @@ def _triton_message(error: Any) -> str:
         error = error.__cause__
     line = getattr(error.node, "lineno", 0)
     code = "".join(error.src.split("\n")[line - 1 : line]).strip()
-    cause = " ".join(str(error.error_message or error.__cause__).split())[:MOST_LETTERS]
+    cause = " ".join(str(error.error_message or error.__cause__).split())[:MAX_LETTERS]
     return f"{type(error).__name__}: {cause} (at {code})"
 
 
@@ -82,7 +82,7 @@ def _numba_message(error: BaseException) -> str:
     head = NUMBA_TAIL.split(NUMBA_PIPELINE.sub("", text))[0].replace(">>>", "")
     cause = NUMBA_CAUSE.search(text)
     words = " ".join(head.split()) + (f": {cause[1]}" if cause else "")
-    return f"{type(error).__name__}: {words[:MOST_LETTERS]}"
+    return f"{type(error).__name__}: {words[:MAX_LETTERS]}"
 
 
 def _place_in_kernel(error: BaseException) -> Place | None:

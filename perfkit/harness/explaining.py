@@ -94,7 +94,7 @@ class Explaining:
     def _traced(self, rows: list[Row]) -> dict[Row, list[TracedLaunch] | str]:
         """Each row's launches, or why it has none. A variant that ends its child costs no other."""
         results: dict[Row, Any] = {}
-        for restart in range(counting.MOST_RESTARTS + 1):
+        for restart in range(counting.MAX_RESTARTS + 1):
             task = functools.partial(profiled_launches.trace, self._packed, rows)
             outcome = counting.in_child(task, self._options.timeout, self._deadline)
             results |= {rows[at]: result for at, result in outcome.items}
@@ -102,7 +102,7 @@ class Explaining:
                 break
             reason = counting.why_unreached(outcome, self._deadline)
             results[rows[0]] = reason
-            is_last = restart == counting.MOST_RESTARTS or reason == counting.NO_TIME
+            is_last = restart == counting.MAX_RESTARTS or reason == counting.NO_TIME
             if not (rows := rows[1:]) or is_last or not outcome.variant:
                 return results | dict.fromkeys(rows, reason)
         return results
@@ -136,7 +136,7 @@ class Explaining:
             kernels = [each for each in launches if "symbol" in each]
             if _overlap(kernels) and not self._variants[row.variant].pdl:
                 self._lacks_counters([row], WAITING)
-            elif 0 < len(kernels) <= counting.MOST_LAUNCHES:
+            elif 0 < len(kernels) <= counting.MAX_LAUNCHES:
                 together[row] = [each["symbol"] for each in kernels]
             elif any(each["us"] > counting.SHORT_US for each in kernels):
                 apart[row] = kernels

@@ -41,7 +41,7 @@ class Ready:
         self.device = binding.device
         self._cold = cold
         self._buffers = Buffers(self.device, 1)
-        self.device.copy(binding.loads(self._buffers, 1, "scratch", *LOADED))
+        binding.load_all(self._buffers)
         self.launch = SingleLaunch(binding, self._buffers)
         self.device.time_host(self.launch)
 
@@ -64,9 +64,8 @@ def trace(sweep: bytes, rows: Sequence[Row], deadline: float, channel: Channel) 
             if clocks and ready.row.in_graph:
                 graph = clocks.capture(ready.launch, ready.binding.variant.library)
                 work = stack.enter_context(contextlib.closing(graph))
-                stack.callback(
-                    setattr, ready.launch, "result", None
-                )  # It lies in the graph's pool.
+                # The result lies in the graph's pool, so it must be dropped first.
+                stack.callback(setattr, ready.launch, "result", None)
             traces = []
             for _ in range(TRACES):
                 ready.reset()

@@ -166,22 +166,25 @@ class Sweep:
             self.skip(reason, recorder)
             return
         with working_on(device, self.problem), reusing_memory(), forks.contained():
-            declaration = self.declaration()
-            cases = preflight(self.problem, self.variants, self.shapes, self.options, device)
-            # The variants are pickled before any has run here, and gathered state that cannot be.
-            packed = None
-            if self.options.isolate:
-                packed = isolation.pack(self.problem, self.variants, self.options)
-                cases.clear()
-            explaining = Explaining(self.problem, self.variants, self.options, device)
-            recorder.emit(declaration)
-            try:
-                self._compile(device, recorder)
-                recorder.measure_roofs()
-                self._measure_shapes(device, recorder, cases, packed)
-            finally:
-                device.release()
-            explaining.run(recorder, self.shapes)
+            self._measure(device, recorder)
+
+    def _measure(self, device: Device, recorder: Recorder) -> None:
+        declaration = self.declaration()
+        cases = preflight(self.problem, self.variants, self.shapes, self.options, device)
+        # The variants are pickled before any has run here, and gathered state that cannot be.
+        packed = None
+        if self.options.isolate:
+            packed = isolation.pack(self.problem, self.variants, self.options)
+            cases.clear()
+        explaining = Explaining(self.problem, self.variants, self.options, device)
+        recorder.emit(declaration)
+        try:
+            self._compile(device, recorder)
+            recorder.measure_roofs()
+            self._measure_shapes(device, recorder, cases, packed)
+        finally:
+            device.release()
+        explaining.run(recorder, self.shapes)
 
     def _compile(self, device: Device, recorder: Recorder) -> None:
         shapes = [with_defaults(self.problem, shape) for shape in self.shapes]

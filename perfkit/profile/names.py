@@ -3,7 +3,7 @@
 import ctypes
 import re
 
-MOST_LETTERS = 60
+MAX_LETTERS = 60
 # In a long list of template arguments, a name like these says what the kernel computes.
 OPERATION = re.compile(r"\w+(?:Functor\w*|Ops?|_kernel_cuda|_kernel_impl|_kernel|_functor)\b")
 PLUMBING = re.compile(r"gpu_kernel|[AB]?(Unary|Binary)Functor$|ReduceOp$|func_wrapper")
@@ -15,7 +15,7 @@ def readable(symbol: str) -> str:
     name, arguments = re.findall(r"([^<(]*)(.*)", text)[0]
     name = name.rpartition(":")[2].rpartition(" ")[2]
     template = re.sub(r"\w+::", "", _leading_template(arguments))
-    if len(name + template) <= MOST_LETTERS:
+    if len(name + template) <= MAX_LETTERS:
         return name + template
     operations = [each for each in OPERATION.findall(template) if not PLUMBING.match(each)]
     return f"{name}<{operations[0] if operations else template[1:40] + '…'}>" if template else name

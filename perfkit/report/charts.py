@@ -12,7 +12,7 @@ from perfkit.report.markup import number
 from perfkit.runs.data import RunData
 
 # A heat map with more cells than this in a row leaves their numbers to the tooltips.
-MOST_NUMBERED = 16
+MAX_NUMBERED = 16
 
 
 def heat_maps(
@@ -26,7 +26,7 @@ def heat_maps(
     span = np.nanmax(values) - low or 1
     height = 1 + 0.3 * min(max(map(len, tables.values())), 24)
     made, panels = figures.figure(run, title, mode, len(tables), height, 3)
-    room = MOST_NUMBERED // min(len(tables), 3)
+    room = MAX_NUMBERED // min(len(tables), 3)
     for panel, (name, table) in zip(panels, tables.items(), strict=True):
         for (row, col), value in np.ndenumerate(table.to_numpy(float)):
             strength = 0.7 * np.nan_to_num(value - low) / span

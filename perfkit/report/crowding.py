@@ -6,11 +6,11 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 
-MOST_PROBLEMS = 12
-MOST_VARIANTS = 16
-MOST_SHAPES = 24
+MAX_PROBLEMS = 12
+MAX_VARIANTS = 16
+MAX_SHAPES = 24
 # A panel with a line for each variant at each shape has room for this many lines.
-MOST_LINES = 150
+MAX_LINES = 150
 T = TypeVar("T")
 
 
@@ -21,7 +21,7 @@ def evenly(items: Sequence[T], most: int) -> list[T]:
 
 
 def thinned(
-    rows: pd.DataFrame, most_shapes: int | None = None, most_variants: int = MOST_VARIANTS
+    rows: pd.DataFrame, most_shapes: int | None = None, most_variants: int = MAX_VARIANTS
 ) -> tuple[pd.DataFrame, str]:
     """Those of a frame's rows that fit, and a sentence about the rest, if there are any.
 
@@ -29,15 +29,15 @@ def thinned(
     """
     notes = []
     problems = rows["problem"].unique()
-    if len(problems) > MOST_PROBLEMS:
-        rows = rows[rows["problem"].isin(problems[:MOST_PROBLEMS])]
-        notes.append(f"the first {MOST_PROBLEMS} of {len(problems)} problems")
+    if len(problems) > MAX_PROBLEMS:
+        rows = rows[rows["problem"].isin(problems[:MAX_PROBLEMS])]
+        notes.append(f"the first {MAX_PROBLEMS} of {len(problems)} problems")
     if (count := rows["variant"].nunique()) > most_variants:
         rows = rows[rows["variant"].isin(_chosen_variants(rows, most_variants))]
         notes.append(f"{most_variants} of {count} variants (the fastest, and the slowest one)")
     kept = []
     for _, own in rows.groupby("problem", sort=False):
-        room = most_shapes or min(MOST_SHAPES, MOST_LINES // (own["variant"].nunique() + 1))
+        room = most_shapes or min(MAX_SHAPES, MAX_LINES // (own["variant"].nunique() + 1))
         kept += list(own.index[own["shape"].isin(_chosen_shapes(own, room))])
     if len(kept) < len(rows):
         before, after = (

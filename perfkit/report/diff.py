@@ -17,7 +17,7 @@ from perfkit.spec import GPU_MODES
 TITLES = {"regressed": "Regressions", "improved": "Improvements"}
 # The rows of this kind that have times are counted apart.
 WORDS = {"unchanged": "still without a time"}
-MOST_PLOTTED = 20
+MAX_PLOTTED = 20
 
 
 class Diff:
@@ -110,7 +110,7 @@ class Diff:
 
     def plot(self) -> Figure:
         timed = self.frame.dropna(subset=["ratio"])
-        farthest = sorted(timed.to_dict("records"), key=_distance, reverse=True)[:MOST_PLOTTED]
+        farthest = sorted(timed.to_dict("records"), key=_distance, reverse=True)[:MAX_PLOTTED]
         rows = pd.DataFrame(farthest, columns=COLUMNS).sort_values("ratio")
         cards = ", ".join(dict.fromkeys(run.card for runs in self._both for run in runs))
         title = f"New time over old: the {len(rows)} of {len(timed):,} rows that stand out most"

@@ -19,8 +19,8 @@ from perfkit.spec import Mode
 
 # It gets a panel, one variant's rows, their heights in it, their look, and the height of a line.
 Draw = Callable[[Figure, Axes, pd.DataFrame, np.ndarray, Look, float], None]
-MOST_COMPARED = 40
-MOST_MODE_PANELS = 8
+MAX_COMPARED = 40
+MAX_MODE_PANELS = 8
 NAMED_OUTLIERS = 10
 
 
@@ -103,10 +103,10 @@ class Plots:
         rows["case"] = rows["problem"] + " " + rows["shape"] if several else rows["shape"]
         cases = list(rows["case"].unique())
         left_out = ""
-        if len(cases) > MOST_COMPARED:
+        if len(cases) > MAX_COMPARED:
             ranked = list(rows.groupby("case")["speedup"].min().sort_values(kind="stable").index)
-            left_out = f"Shows {MOST_COMPARED} of {len(cases)} cases, from the worst to the best."
-            cases = crowding.evenly(ranked, MOST_COMPARED)
+            left_out = f"Shows {MAX_COMPARED} of {len(cases)} cases, from the worst to the best."
+            cases = crowding.evenly(ranked, MAX_COMPARED)
             rows = rows[rows["case"].isin(cases)]
         title += ", with 95% intervals" if rows["speedup_low"].notna().any() else ""
         description = figures.described(self._run, title, modes_of(rows), left_out)
@@ -186,7 +186,7 @@ class Plots:
         rows = rows[rows["problem"].isin(self._run.checked_names("problem", problem))]
         if rows.empty:
             return figures.empty(self._run, title, "", NO_ROWS)
-        most_shapes = max(MOST_MODE_PANELS // rows["problem"].nunique(), 1)
+        most_shapes = max(MAX_MODE_PANELS // rows["problem"].nunique(), 1)
         rows, left_out = crowding.thinned(rows, most_shapes, most_variants=10)
         looks = figures.distinct_styles(self._run, rows["variant"].unique())
         cases = list(rows.groupby(["problem", "shape"], sort=False))

@@ -19,9 +19,9 @@ ROOF_TITLES |= {"fp8": "fp8 tensor cores", "tf32": "TF32 tensor cores", "fp64": 
 DASHES = ["-", ":", "--", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 4)), (0, (1, 4)), (0, (3, 5))]
 # Past this many marks in a panel, each variant gets a panel of its own.
 CROWD = 24
-MOST_PANELS = 12
-MOST_SHAPES = 60
-MOST_LABELS = 4
+MAX_PANELS = 12
+MAX_SHAPES = 60
+MAX_LABELS = 4
 # A panel reaches out to the ridge if that is no further than this factor from a mark.
 RIDGE_REACH = 8
 # It also reaches this factor past the last mark, to leave room for labels.
@@ -51,7 +51,7 @@ def roofline(run: RunData, timed: pd.DataFrame, labelled: Collection[str] | None
         no_flops = "The problem gives no flops, and they are never guessed."
         why = figures.NO_ROWS if timed.empty else no_flops
         return figures.empty(run, TITLE, verdicts.modes_of(timed), why)
-    rows, left_out = crowding.thinned(rows, MOST_SHAPES)
+    rows, left_out = crowding.thinned(rows, MAX_SHAPES)
     rows = rows.assign(intensity=rows["flops"] / rows["bytes"], label=_is_labelled(rows, labelled))
     groups = _panels(rows)
     columns = 3 if len(groups) in (3, 5, 6) or len(groups) > 8 else 2
@@ -71,7 +71,7 @@ def roofline(run: RunData, timed: pd.DataFrame, labelled: Collection[str] | None
             )
         made.name_points(panel, part["intensity"], part["gflop_s"], figures.tooltips(part))
         drawn |= _draw_roofs(run, panel, rows[rows["problem"] == part["problem"].iloc[0]], lines)
-        _label(panel, part[part["label"]].head(MOST_LABELS))
+        _label(panel, part[part["label"]].head(MAX_LABELS))
         figures.name_panel(panel, title)
         panel.set_xlabel("operations per byte", fontsize=8.5)
     made.supylabel("GFLOP/s", fontsize=9)
@@ -98,7 +98,7 @@ def _panels(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """A panel for each problem, or where marks would pile up, for each of its variants."""
     by_problem = rows.groupby("problem", sort=False)
     by_variant = rows.groupby(["problem", "variant"], sort=False)
-    if by_problem.size().max() > CROWD and by_variant.ngroups <= MOST_PANELS:
+    if by_problem.size().max() > CROWD and by_variant.ngroups <= MAX_PANELS:
         return {f"{problem}: {variant}": own for (problem, variant), own in by_variant}
     return {str(problem): own for problem, own in by_problem}
 

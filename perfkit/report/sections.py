@@ -17,7 +17,7 @@ from perfkit.runs.frame import KEY, Row
 from perfkit.runs.versus import WORDS, Versus
 from perfkit.spec import GPU_MODES, Mode
 
-MOST_ANSWERED = 3
+MAX_ANSWERED = 3
 MODE_MEANINGS = {
     "cold": "Cold times are the GPU's own, with the data in DRAM.",
     "warm": "Warm times are the GPU's own, with the data in its cache where they fit.",
@@ -73,7 +73,7 @@ class Sections:
         """
         if not text:
             problems = [rows for _, rows in self._headlines.groupby("problem", sort=False)]
-            text = " ".join(map(verdicts.plain_answer, problems[:MOST_ANSWERED]))
+            text = " ".join(map(verdicts.plain_answer, problems[:MAX_ANSWERED]))
             values = {}  # That text is no template.
         said = say(text or "Nothing was measured.", "answer", **values)
         return _warnings(warnings.leading(self._run)) + said + self.caveat()

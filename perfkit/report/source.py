@@ -17,7 +17,7 @@ from perfkit.runs.data import RunData
 
 # A block shows this many characters of code. After that, it only names what it has shown before.
 REPEATED_UP_TO = 250_000
-MOST_CHARACTERS = 400_000
+MAX_CHARACTERS = 400_000
 COLOURED = (Token.Keyword, Token.String, Token.Number, Token.Comment, Token.Name.Decorator)
 NOT_RECORDED = "This run holds no source for it."
 
@@ -59,7 +59,7 @@ class Listings:
         earlier = self._shown_under.get((path, text))
         if earlier and self._characters > REPEATED_UP_TO:
             return say(f"{title}: shown above, under {earlier}.", "note")
-        if self._characters > MOST_CHARACTERS:
+        if self._characters > MAX_CHARACTERS:
             return say(f"{title}: left out for its size. run.sources has it.", "note")
         self._shown_under.setdefault((path, text), variant)
         self._characters += len(text)

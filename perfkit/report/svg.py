@@ -19,7 +19,7 @@ XLINK_HREF = "{http://www.w3.org/1999/xlink}href"
 RADIUS = 5
 # Marks that are nearer than this hide each other, so each one's tooltip names the others too.
 COVERED = 3
-MOST_COVERED = 4
+MAX_COVERED = 4
 # The neutral colours follow the page, so that a figure suits a dark scheme, also in JupyterLab.
 NEUTRALS = {
     "#000000": "currentColor",
@@ -115,8 +115,8 @@ def _tooltip_layer(figure: Figure, tooltips: Sequence[Tooltip]) -> ET.Element:
     for at, (place, text) in enumerate(points):
         near = np.flatnonzero(np.hypot(*(places - place).T) < COVERED)
         covered = [points[other][1] for other in near if other != at]
-        if len(covered) > MOST_COVERED:
-            covered[MOST_COVERED:] = [f"and {len(covered) - MOST_COVERED} more"]
+        if len(covered) > MAX_COVERED:
+            covered[MAX_COVERED:] = [f"and {len(covered) - MAX_COVERED} more"]
         _add_shape(layer, "circle", "\n".join([text, *covered]), cx=place[0], cy=place[1], r=RADIUS)
     return layer
 

@@ -13,8 +13,8 @@ AXIS_TITLES = {"median_us": "µs", "gb_s": "GB/s", "gflop_s": "GFLOP/s"}
 AXIS_TITLES |= {"roof_share": "share of the roof"}
 TITLES = {"median_us": "Time", "gb_s": "Throughput", "gflop_s": "Throughput"}
 SIZES = ("bytes", "flops")
-MOST_PANELS = 12
-MOST_POINTS = 300
+MAX_PANELS = 12
+MAX_POINTS = 300
 # An axis is logarithmic if its largest value is this many times its smallest.
 LOG_SPREAD = 8
 
@@ -33,13 +33,13 @@ def sweep(run: RunData, rows: pd.DataFrame, key: str, column: str) -> Figure:
     if key in parameters:  # A line then joins the variants that differ only in this parameter.
         rows = rows.assign(line=_families(rows, [each for each in parameters if each != key]))
         lines = list(rows.groupby("line", sort=False)["median_us"].min().sort_values().index)
-        shown = lines[: crowding.MOST_VARIANTS]
+        shown = lines[: crowding.MAX_VARIANTS]
         notes = [f"Shows the {len(shown)} fastest of {len(lines)} lines."] if shown != lines else []
         rows = rows[rows["line"].isin(shown)]
         looks = {name: figures.nth_look(at) for at, name in enumerate(rows["line"].unique())}
         keys = list(looks.items())
     else:
-        rows, left_out = crowding.thinned(rows, MOST_POINTS)
+        rows, left_out = crowding.thinned(rows, MAX_POINTS)
         rows = rows.assign(line=rows["variant"])
         notes = [left_out]
         looks = figures.distinct_styles(run, rows["line"].unique())
@@ -47,9 +47,9 @@ def sweep(run: RunData, rows: pd.DataFrame, key: str, column: str) -> Figure:
     if any(entry.screening for entry in run.entries):
         notes.append("Shows only a tuning's finalists; plot.parameters() has the others.")
     groups = _panels(rows, key, [] if key in SIZES else shape_keys)
-    if len(groups) > MOST_PANELS:
-        notes.append(f"Shows {MOST_PANELS} of {len(groups)} panels, evenly spaced.")
-        groups = crowding.evenly(groups, MOST_PANELS)
+    if len(groups) > MAX_PANELS:
+        notes.append(f"Shows {MAX_PANELS} of {len(groups)} panels, evenly spaced.")
+        groups = crowding.evenly(groups, MAX_PANELS)
     description = figures.described(run, title, verdicts.modes_of(rows), " ".join(notes).strip())
     made, panels = figures.blank(description, len(groups), 3.2 if len(groups) == 1 else 2.5)
     for panel, (name, part) in zip(panels, groups, strict=True):

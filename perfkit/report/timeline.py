@@ -11,9 +11,9 @@ from perfkit.report.markup import number
 from perfkit.runs.data import RunData
 
 NOT_EXPLAINED = "Nothing was explained in this run. Pass explain=True."
-MOST_TIMELINES = 8
+MAX_TIMELINES = 8
 # A variant's later launches are drawn, but have no tooltip.
-MOST_BARS = 400
+MAX_BARS = 400
 
 
 def timeline(run: RunData) -> Figure:
@@ -26,8 +26,8 @@ def timeline(run: RunData) -> Figure:
     if not cases:
         return figures.empty(run, title, "", NOT_EXPLAINED)
     several = [case for case, own in cases.items() if any(len(each) > 1 for _, each in own)]
-    shown = crowding.evenly(several or list(cases), MOST_TIMELINES)
-    bands = {case: cases[case][: crowding.MOST_VARIANTS] for case in shown}
+    shown = crowding.evenly(several or list(cases), MAX_TIMELINES)
+    bands = {case: cases[case][: crowding.MAX_VARIANTS] for case in shown}
     times = pd.Series(dtype=float)
     for launch in (each for own in bands.values() for _, launches in own for each in launches):
         times[launch["kernel"]] = times.get(launch["kernel"], 0) + launch["us"]
@@ -41,7 +41,7 @@ def timeline(run: RunData) -> Figure:
             spans = [(each["start_us"], each["us"]) for each in launches]
             fills = [colours.get(each["kernel"], figures.GREY) for each in launches]
             panel.broken_barh(spans, (at - 0.35, 0.7), facecolors=fills)
-            for each in launches[:MOST_BARS]:
+            for each in launches[:MAX_BARS]:
                 span = f"{number(each['us'])} µs from {number(each['start_us'])}"
                 text = f"{name}: {each['kernel']}, {span}"
                 corners = (each["start_us"], at - 0.35), (each["start_us"] + each["us"], at + 0.35)

@@ -15,9 +15,9 @@ from perfkit.runs.wide import key_columns
 
 # A grid of more variants than this is shown as a tuning is.
 MANY_VARIANTS = 24
-MOST_REASONS = 5
-MOST_PARAMETERS = 12
-MOST_TICKS = 7
+MAX_REASONS = 5
+MAX_PARAMETERS = 12
+MAX_TICKS = 7
 
 
 def is_search(run: RunData) -> bool:
@@ -109,14 +109,14 @@ def _reasons(rows: pd.DataFrame) -> list[str]:
     kinds = untimed.groupby(["status", untimed["reason"].str.replace(r"[\d,.]+", "", regex=True)])
     groups = sorted((own for _, own in kinds), key=lambda own: (own["status"].iloc[0], -len(own)))
     told = []
-    for own in groups[:MOST_REASONS]:
+    for own in groups[:MAX_REASONS]:
         first = own.iloc[0]
         others = own["variant"].nunique() - 1
         more = f" The like holds for {others:,} more." if others else ""
         words = "failed" if first["status"] == "failed" else "was skipped"
         told.append(f"{first['variant']} {words} at {first['shape']}: {first['reason']}.{more}")
-    if len(groups) > MOST_REASONS:
-        told.append(f"run.frame has {len(groups) - MOST_REASONS} further reasons.")
+    if len(groups) > MAX_REASONS:
+        told.append(f"run.frame has {len(groups) - MAX_REASONS} further reasons.")
     return told
 
 
@@ -150,7 +150,7 @@ def parameters(run: RunData) -> Figure:
         notes.append(f"Shows {len(cases)} of {count} shapes.")
     if any(entry.screening for entry in run.entries):
         notes.append("The times are the screening's, so most were never checked by the gate.")
-    names = names[:MOST_PARAMETERS]
+    names = names[:MAX_PARAMETERS]
     description = figures.described(run, title, verdicts.modes_of(rows), " ".join(notes))
     made, panels = figures.blank(description, len(names), 2.2, 2 if len(names) in (2, 4) else 3)
     looks = {case: figures.nth_look(at + 1) for at, case in enumerate(cases)}
@@ -167,7 +167,7 @@ def parameters(run: RunData) -> Figure:
             panel.plot(fastest["x"], fastest["over"], markersize=4.5, linewidth=1.2, **looks[case])
             texts = fastest["variant"] + f" at {case}: " + fastest["rough_us"].map(number) + " µs"
             made.name_points(panel, fastest["x"], fastest["over"], texts)
-        places = crowding.evenly(range(len(values)), MOST_TICKS)
+        places = crowding.evenly(range(len(values)), MAX_TICKS)
         panel.set_xticks(places, [literal(values[at], 10) for at in places])
         panel.set_xlabel(literal(name), fontsize=9)
         panel.update_datalim([(0, 1), (0, 1.1)])

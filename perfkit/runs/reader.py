@@ -21,10 +21,10 @@ from perfkit.runs.data import RunData
 from perfkit.runs.journal import as_path
 from perfkit.runs.records import FORMAT, Record, RunStart
 
-MOST_BYTES = 512 << 20
+MAX_BYTES = 512 << 20
 LONGEST_LINE = 32 << 20
 DEEPEST = 64
-MOST_ROWS = 1_000_000
+MAX_ROWS = 1_000_000
 GZIP_MAGIC = b"\x1f\x8b"
 CONFLICT_MARKS = "<<<<<<<", "|||||||", "=======", ">>>>>>>"
 # A run that was appended to a cut-off one starts in the middle of a line.
@@ -42,8 +42,8 @@ def read(path: str | os.PathLike[str], run_type: type[R]) -> R:
     if not records:
         raise RunFileError(f"{name} is empty.")
     sweeps = (record for record in records if record["record"] == "sweep")
-    if sum(len(s["shapes"]) * len(s["variants"]) * len(s["modes"]) for s in sweeps) > MOST_ROWS:
-        raise RunFileError(f"{name} declares over {MOST_ROWS:,} rows, which is the limit.")
+    if sum(len(s["shapes"]) * len(s["variants"]) * len(s["modes"]) for s in sweeps) > MAX_ROWS:
+        raise RunFileError(f"{name} declares over {MAX_ROWS:,} rows, which is the limit.")
     try:
         run = run_type(records)
     except (IndexError, KeyError) as error:
@@ -63,17 +63,17 @@ def start_of(path: Path) -> RunStart:
 
 def _lines(path: Path) -> Iterator[str]:
     """The file may be a pipe or gzip's, so its size is also counted as it comes."""
-    too_large = RunFileError(f"{path} is over {MOST_BYTES >> 20} MiB, which is the limit.")
+    too_large = RunFileError(f"{path} is over {MAX_BYTES >> 20} MiB, which is the limit.")
     try:
         with path.open("rb") as opened:
-            if os.fstat(opened.fileno()).st_size > MOST_BYTES:
+            if os.fstat(opened.fileno()).st_size > MAX_BYTES:
                 raise too_large
             file: Any = gzip.open(opened) if opened.peek(2)[:2] == GZIP_MAGIC else opened  # noqa: SIM115
             wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "replace")
             seen = 0
             while line := text.readline(LONGEST_LINE + 1):
-                if (seen := seen + len(line)) > MOST_BYTES:
+                if (seen := seen + len(line)) > MAX_BYTES:
                     raise too_large
                 yield line
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

@@ -17,10 +17,10 @@ from perfkit.device.base import Device
 from perfkit.threads import core_count, thread_map
 
 # A configuration's later kernels are compiled one by one.
-MOST_KERNELS = 4
+MAX_KERNELS = 4
 # Each of Numba's workers takes seconds to start, and holds a CUDA context.
 MIN_KERNELS_FOR_WORKERS = 12
-MOST_WORKERS = 12
+MAX_WORKERS = 12
 
 
 class _TritonLaunch(BaseException):
@@ -30,7 +30,7 @@ class _TritonLaunch(BaseException):
 def compile_ahead(device: Device, launches: Sequence[Callable[[], object]]) -> None:
     from perfkit.lang.numba_internals import Uncompiled, deferred_compiling
 
-    for compiled in range(MOST_KERNELS):
+    for compiled in range(MAX_KERNELS):
         stopped: list[tuple[Callable[[], object], BaseException]] = []
         with deferred_compiling():
             for launch in launches:
@@ -81,7 +81,7 @@ def _compile_numba(kernels: Sequence[Any]) -> None:
         return
     from joblib.externals import loky
 
-    with loky.ProcessPoolExecutor(min(core_count(), MOST_WORKERS)) as pool:
+    with loky.ProcessPoolExecutor(min(core_count(), MAX_WORKERS)) as pool:
         futures = [pool.submit(_on_card, driver.ordinal(), kernel.job()) for kernel in kernels]
         try:
             for kernel, future in zip(kernels, futures, strict=True):

@@ -20,7 +20,7 @@ from perfkit.harness.sweep import LOST, Sweep
 from perfkit.harness.tuning import screening
 from perfkit.harness.tuning.finalists import CLOSE, finalists
 from perfkit.harness.tuning.screening import IsolatedScreen, Result, Screen
-from perfkit.harness.tuning.space import MOST_CONFIGURATIONS, Space
+from perfkit.harness.tuning.space import MAX_CONFIGURATIONS, Space
 from perfkit.runs.entries import DROPPED, UNJUDGED, UNREACHED
 from perfkit.runs.records import Record, ScreeningRecord
 from perfkit.spec import Options, Variant, shape_text, with_defaults
@@ -88,7 +88,7 @@ class Search:
         screen = self._screen_of(text)
         times = self._times[text]
         # Under a budget, each batch that is compiled together is twice as large as the last.
-        size = core_count() if deadline < math.inf else MOST_CONFIGURATIONS
+        size = core_count() if deadline < math.inf else MAX_CONFIGURATIONS
         while (time.time() < deadline or not times) and (
             batch := list(itertools.islice(variants, size))
         ):

@@ -12,10 +12,10 @@ from perfkit.spec import Shape, calls
 from perfkit.spec.variant import checked_choices
 
 # A larger space needs a budget.
-MOST_WITHOUT_BUDGET = 100_000
-MOST_CONFIGURATIONS = 10_000
+MAX_WITHOUT_BUDGET = 100_000
+MAX_CONFIGURATIONS = 10_000
 # However late it is, this many are drawn in search of one that the constraint allows.
-MOST_DRAWS = 100_000
+MAX_DRAWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Space:
         found = 0
         order = range(self.size) if deadline == math.inf else self._shuffled(seed)
         for tried, index in enumerate(order):
-            if time.time() > deadline and (found or tried >= MOST_DRAWS):
+            if time.time() > deadline and (found or tried >= MAX_DRAWS):
                 return
             chosen = self._at(index)
             if any(self.allows(chosen, keys) for keys in shapes):
@@ -64,7 +64,7 @@ class Space:
 
     def _shuffled(self, seed: int) -> Iterator[int]:
         generator = random.Random(seed)
-        if self.size <= MOST_WITHOUT_BUDGET:
+        if self.size <= MAX_WITHOUT_BUDGET:
             yield from [0, *generator.sample(range(1, self.size), self.size - 1)]
             return
         seen: set[int] = set()

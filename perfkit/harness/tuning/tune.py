@@ -1,7 +1,6 @@
 """`tune`, and the sweep that it runs."""
 
 import functools
-import inspect
 import itertools
 import math
 import os
@@ -11,18 +10,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from perfkit.device.base import Device
-from perfkit.errors import DeviceError, UsageError, require, unknown
+from perfkit.errors import DeviceError, UsageError, require
 from perfkit.fingerprint import Trace, trace
-from perfkit.harness import forks, identity
-from perfkit.harness.check.float64_copies import reusing_memory
-from perfkit.harness.compare import compare, run_of
-from perfkit.harness.devices import working_on
+from perfkit.harness import identity
+from perfkit.harness.compare import check_options, run_of
 from perfkit.harness.explaining import Explaining
 from perfkit.harness.preflight import preflight
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.sweep import LOST, Sweep
 from perfkit.harness.tuning.search import Search
-from perfkit.harness.tuning.space import MOST_CONFIGURATIONS, MOST_DRAWS, MOST_WITHOUT_BUDGET, Space
+from perfkit.harness.tuning.space import MAX_CONFIGURATIONS, MAX_DRAWS, MAX_WITHOUT_BUDGET, Space
 from perfkit.report.run import Run
 from perfkit.runs.data import RunData
 from perfkit.runs.records import SweepRecord
@@ -49,9 +46,7 @@ def tune(
     budget_s: about how long it may take. It then tries the configurations in a random order.
     options: those of `compare`.
     """
-    known = list(inspect.signature(compare).parameters)[3:]
-    for name in set(options) - set(known):
-        raise unknown("option", name, known)
+    check_options(options)
     sweep = Sweep.checked(problem, variant, shapes, Options.checked(**options)).check_explained()
     return run_of(Tuning.of(sweep, space, constraint, budget_s), save)
 
@@ -71,16 +66,16 @@ class Tuning(Sweep):
         require(usable, f"budget_s must be a number of seconds, not {budget_s!r}.")
         space = Space.checked(values, constraint)
         too_many = f"The space has {space.size:,} configurations. Pass budget_s= to sample it."
-        require(bool(budget_s) or space.size <= MOST_WITHOUT_BUDGET, too_many)
+        require(bool(budget_s) or space.size <= MAX_WITHOUT_BUDGET, too_many)
         tuning = cls(**vars(sweep), base=sweep.variants[0], space=space, budget_s=budget_s)
         first = next(tuning._configurations(time.time() if budget_s else math.inf), None)
         if first is None:
-            sampled = f" of {MOST_DRAWS:,} random ones. Narrow the space"
-            among = sampled if space.size > MOST_DRAWS else ""
+            sampled = f" of {MAX_DRAWS:,} random ones. Narrow the space"
+            among = sampled if space.size > MAX_DRAWS else ""
             raise UsageError(f"The constraint allows no configuration{among}.")
         if not budget_s:
             allowed = space.configurations(tuning._keys, 0, math.inf)
-            excess = itertools.islice(allowed, MOST_CONFIGURATIONS, None)
+            excess = itertools.islice(allowed, MAX_CONFIGURATIONS, None)
             require(next(excess, None) is None, too_many)
         return replace(tuning, variants=[first])
 
@@ -90,7 +85,7 @@ class Tuning(Sweep):
 
     def _configurations(self, deadline: float) -> Iterator[Variant]:
         allowed = self.space.configurations(self._keys, self.options.seed, deadline)
-        for chosen in itertools.islice(allowed, MOST_CONFIGURATIONS):
+        for chosen in itertools.islice(allowed, MAX_CONFIGURATIONS):
             yield configured(self.base, chosen)
 
     @functools.cached_property
@@ -119,31 +114,27 @@ class Tuning(Sweep):
         recorded = [replace(self.base, name=each["name"]) for each in fitting[-1]] if own else []
         return replace(self, variants=recorded or self.variants)
 
-    def measure(self, device: Device, recorder: Recorder) -> None:
-        if reason := device.why_not(self.problem.library):
-            self.skip(reason, recorder)
-            return
+    def _measure(self, device: Device, recorder: Recorder) -> None:
         began = time.time()
         budget_s = self.budget_s or math.inf
-        with working_on(device, self.problem), reusing_memory(), forks.contained():
-            cases = preflight(self.problem, self.variants, self.shapes, self.options, device)
-            shared = {} if self.options.isolate else cases
-            search = Search(self, self.space, device, shared, budget_s)
-            recorder.measure_roofs()
+        cases = preflight(self.problem, self.variants, self.shapes, self.options, device)
+        shared = {} if self.options.isolate else cases
+        search = Search(self, self.space, device, shared, budget_s)
+        recorder.measure_roofs()
+        try:
             try:
-                try:
-                    search.screen(self._configurations, began)
-                    search.run_finals(began + budget_s)
-                except (KeyboardInterrupt, UsageError):  # What was screened still gets its finals.
-                    search.run_finals(began)
-                    raise
-            except DeviceError:
-                search.blame_last()
-                raise DeviceError(LOST) from None
-            finally:
-                search.record(recorder)
-                device.release()
-            if self.options.explain:
-                winners = Run([recorder.records[0], *recorder.last_sweep()]).best()["variant"]
-                explaining = Explaining(self.problem, search.named(winners), self.options, device)
-                explaining.run(recorder, self.shapes)
+                search.screen(self._configurations, began)
+                search.run_finals(began + budget_s)
+            except (KeyboardInterrupt, UsageError):  # What was screened still gets its finals.
+                search.run_finals(began)
+                raise
+        except DeviceError:
+            search.blame_last()
+            raise DeviceError(LOST) from None
+        finally:
+            search.record(recorder)
+            device.release()
+        if self.options.explain:
+            winners = Run([recorder.records[0], *recorder.last_sweep()]).best()["variant"]
+            explaining = Explaining(self.problem, search.named(winners), self.options, device)
+            explaining.run(recorder, self.shapes)
