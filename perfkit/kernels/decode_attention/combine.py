@@ -20,6 +20,23 @@ def shared_bytes(warps: int, heads: int, head_size: int) -> int:
     return 4 * warps * heads * (head_size + ROW_PADDING)
 
 
+@device_function
+def begin_merge(partial: LocalArray, maximum: float) -> float:
+    """Turns the mean into a sum, with weights relative to 2^maximum. Returns those weights' sum."""
+    total = ptx.exp2(partial[LOG_SUM] - maximum)
+    for i in range(4):
+        partial[i] *= total
+    return total
+
+
+@device_function
+def end_merge(partial: LocalArray, maximum: float, total: float) -> None:
+    """Turns the sum back into a mean, once the other results have been added to it and `total`."""
+    for i in range(4):
+        partial[i] *= ptx.reciprocal(total)
+    partial[LOG_SUM] = maximum + ptx.log2(total)
+
+
 @functools.cache
 def over_warps(warps: int, heads: int, head_size: int) -> DeviceFunction:
     """The function merges the warps' results into `partial`. `shared` is an address.
@@ -58,9 +75,7 @@ def over_warps(warps: int, heads: int, head_size: int) -> DeviceFunction:
             words = ptx.ld_shared_v2_b32(row + warp * heads * row_bytes + 4 * head_size)
             maxima[warp], totals[warp] = ptx.as_float(words[0]), ptx.as_float(words[1])
             maximum = ptx.maximum(maximum, maxima[warp])
-        total = ptx.exp2(partial[LOG_SUM] - maximum)
-        for i in range(4):
-            partial[i] *= total
+        total = begin_merge(partial, maximum)
         for warp in range(warps):
             weight = ptx.exp2(maxima[warp] - maximum)
             total += weight * totals[warp]
@@ -68,8 +83,6 @@ def over_warps(warps: int, heads: int, head_size: int) -> DeviceFunction:
             vector = ptx.ld_shared_v4_b32(at)
             for i in range(4):
                 partial[i] += weight * ptx.as_float(vector[i])
-        for i in range(4):
-            partial[i] *= ptx.reciprocal(total)
-        partial[LOG_SUM] = maximum + ptx.log2(total)
+        end_merge(partial, maximum, total)
 
     return combine

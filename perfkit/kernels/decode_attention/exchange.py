@@ -12,7 +12,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from perfkit.kernels.decode_attention.combine import LOG_SUM
+from perfkit.kernels.decode_attention.combine import LOG_SUM, begin_merge, end_merge
 from perfkit.lang import (
     DeviceFunction,
     LocalArray,
@@ -25,7 +25,7 @@ from perfkit.lang import (
     ptx,
 )
 
-# The last split polls one of these counts of others at once.
+# The last split polls the other splits' messages in batches of one of these two sizes.
 FEW, MANY = 7, 15
 # These are the places of the log-sum-exp and the epoch among a message's words.
 LOG_SUM_WORD, EPOCH_WORD = 2, 3
@@ -41,9 +41,10 @@ def words(splits: int, outputs: int) -> int:
 class Exchange(NamedTuple):
     """`first` is the index of a thread's four outputs. Lanes of one warp may share theirs.
 
-    begin(workspace, first, split, last_split): returns the last epoch. Earlier launches must have
-        ended.
-    send(partial, workspace, first, split, last): is for all splits but the last.
+    `last` is the previous launch's epoch, which `begin` returns.
+
+    begin(workspace, first, split, last_split): may be called only once earlier launches have ended.
+    send(partial, workspace, first, split, last): sends the result of any split but the last.
     receive(partial, workspace, first, count, last): merges `count` others' results into `partial`.
         Whole warps must call it.
     """
@@ -87,18 +88,14 @@ def _batch_receiver(size: int, outputs: int, dtype: str) -> DeviceFunction:
             if batch[4 * other + EPOCH_WORD] != epoch:
                 log_sums[other], batch[4 * other], batch[4 * other + 1] = -math.inf, 0, 0
             maximum = ptx.maximum(maximum, log_sums[other])
-        total = ptx.exp2(partial[LOG_SUM] - maximum)
-        for i in range(4):
-            partial[i] *= total
+        total = begin_merge(partial, maximum)
         for other in range(size):
             weight = ptx.exp2(log_sums[other] - maximum)
             values = unpack(batch[4 * other]) + unpack(batch[4 * other + 1])
             total += weight
             for i in range(4):
                 partial[i] += weight * values[i]
-        for i in range(4):
-            partial[i] *= ptx.reciprocal(total)
-        partial[LOG_SUM] = maximum + ptx.log2(total)
+        end_merge(partial, maximum, total)
 
     @device_function
     def receive(partial: LocalArray, workspace: Pointer, at: int, count: int, epoch: int) -> None:
