@@ -27,6 +27,7 @@ from perfkit.kernels.parts import (
     typed,
 )
 from perfkit.kernels.parts.tiling import Tiling
+from perfkit.kernels.parts.typed import L2_LINE_BYTES
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import (
     Array,
@@ -44,7 +45,6 @@ from perfkit.lang import (
 from perfkit.spec.problem import Problem
 
 EPS = 1e-6
-L2_LINE_BYTES = 128
 
 
 def inputs(

@@ -5,6 +5,7 @@ import functools
 from perfkit.errors import UnsupportedError
 from perfkit.kernels.parts import split_k
 from perfkit.kernels.parts.split_k import TILE_ROWS, SplitKGroup
+from perfkit.kernels.parts.typed import L2_LINE_FLOATS
 from perfkit.kernels.quant_gemv import tensor
 from perfkit.kernels.quant_gemv.formats import Format, super_blocks_in
 from perfkit.kernels.quant_gemv.tensor import Schedule
@@ -26,7 +27,6 @@ from perfkit.lang import (
 from perfkit.lang.vectors import vector_access
 
 THREADS = 256
-L2_LINE_FLOATS = 32
 # A vector is four floats. A thread keeps at most this many in registers.
 MAX_VECTORS_PER_THREAD = 8
 # Up to this many vectors per thread fit within the registers that the GEMV has anyway.

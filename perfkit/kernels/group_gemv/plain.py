@@ -69,7 +69,7 @@ def word_product(bits: int, group: int, load_x: DeviceFunction) -> DeviceFunctio
 
 @specialized
 def group_gemv_thread_per_row(bits: int, group: int, dtype: str) -> Kernel:
-    product = word_product(bits, group, typed.read_only_load(dtype))
+    product = word_product(bits, group, typed.element_load(dtype, read_only=True))
     store = typed.element_store(dtype)
     codes_per_word = 32 // bits
 

@@ -10,6 +10,9 @@ from perfkit.lang import DeviceFunction, LocalArray, Pointer, cuda, device_funct
 TYPES = ("float32", "bfloat16", "float16")
 # The widest load or store moves this many bytes.
 VECTOR_BYTES = 16
+# A prefetch fetches one line of L2.
+L2_LINE_BYTES = 128
+L2_LINE_FLOATS = L2_LINE_BYTES // 4
 
 
 def size_of(dtype: str) -> int:
@@ -154,30 +157,22 @@ def element_store(dtype: str, in_registers: bool = False) -> DeviceFunction:
 
 
 @functools.cache
-def element_load(dtype: str) -> DeviceFunction:
-    """The function returns a single element as a float32."""
-    _, load, unpack, _ = access(dtype, 1)
+def element_load(dtype: str, read_only: bool = False) -> DeviceFunction:
+    """The function returns a single element as a float32.
 
-    @device_function
-    def load_value(x: Pointer, index: int) -> float:
-        raw, values = cuda.local.array(1, i32), cuda.local.array(1, f32)
-        load(raw, 0, x, index, True)
-        unpack(values, raw, 0)
-        return values[0]
-
-    return load_value
-
-
-@functools.cache
-def read_only_load(dtype: str) -> DeviceFunction:
-    """Like `element_load`, for an array that no running launch writes. Loops over it unroll."""
+    No running launch may write a `read_only` array. The compiler can then unroll loops over it.
+    """
     size = size_of(dtype)
-    load, unpack = ptx.ld_nc_element(size), access(dtype, 1).unpack
+    _, load, unpack, _ = access(dtype, 1)
+    load_read_only = ptx.ld_nc_element(size)
 
     @device_function
     def load_value(x: Pointer, index: int) -> float:
         raw, values = cuda.local.array(1, i32), cuda.local.array(1, f32)
-        raw[0] = load(x, size * index)
+        if read_only:
+            raw[0] = load_read_only(x, size * index)
+        else:
+            load(raw, 0, x, index, True)
         unpack(values, raw, 0)
         return values[0]
 
