@@ -15,13 +15,13 @@ import numpy as np
 
 from perfkit.kernels.parts import elementwise, traffic
 from perfkit.kernels.parts.elementwise import Tile
+from perfkit.kernels.parts.fast_math import LOG2_E
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import Kernel, device_function, f32, partial_launcher, ptx, specialized
 from perfkit.spec.problem import Problem
 
 A = math.sqrt(2 / math.pi)
 B = 0.044715 * A
-LOG2_E = math.log2(math.e)
 GELU_FLOPS = 8
 
 

@@ -9,17 +9,15 @@ moves_only   This probe moves the same bytes, and computes nothing.
 The kernel is in `parts/elementwise.py`.
 """
 
-import math
-
 import numpy as np
 
 from perfkit.kernels.parts import elementwise, traffic
 from perfkit.kernels.parts.elementwise import Tile
+from perfkit.kernels.parts.fast_math import fast_sigmoid
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import Kernel, device_function, f32, partial_launcher, ptx, specialized
 from perfkit.spec.problem import Problem
 
-LOG2_E = math.log2(math.e)
 SILU_FLOPS = 4
 
 
@@ -43,7 +41,7 @@ def precise_silu(x: float) -> float:
 
 @device_function
 def fast_silu(x: float) -> float:
-    return x * ptx.reciprocal(f32(1) + ptx.exp2(x * f32(-LOG2_E)))
+    return x * fast_sigmoid(x)
 
 
 @specialized

@@ -24,6 +24,7 @@ from perfkit.kernels.parts import (
     traffic,
     typed,
 )
+from perfkit.kernels.parts.fast_math import fast_exp
 from perfkit.kernels.parts.rowwise import Cursor, Row
 from perfkit.kernels.parts.tiling import Tiling
 from perfkit.kernels.parts.variants import planned_variants
@@ -45,7 +46,6 @@ from perfkit.lang import (
 )
 from perfkit.spec.problem import Problem
 
-LOG2_E = math.log2(math.e)
 # This replaces a maximum of -inf, so that a masked part of a row gives exp(-inf) = 0 and not NaN.
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -100,11 +100,6 @@ def three_passes(dtype: str, threads: int) -> Kernel:
             store(out, target + col, ptx.exp(load(x, source + col) - top) / total)
 
     return Kernel(kernel, threads, min_arch=typed.min_arch(dtype))
-
-
-@device_function
-def fast_exp(x: float) -> float:
-    return ptx.exp2(x * f32(LOG2_E))
 
 
 def row_scale(config: Tiling) -> DeviceFunction:

@@ -12,6 +12,7 @@ import numpy as np
 from perfkit.driver.views import View, placeholder
 from perfkit.kernels import gelu_gate, silu_gate
 from perfkit.kernels.parts import edge_cases, operands
+from perfkit.kernels.parts.fast_math import fast_sigmoid
 from perfkit.kernels.parts.variants import planned_variants
 from perfkit.lang import (
     Array,
@@ -73,11 +74,6 @@ def relu(x: float) -> float:
 
 
 @device_function
-def sigmoid(x: float) -> float:
-    return ptx.reciprocal(f32(1) + ptx.exp2(x * f32(-silu_gate.LOG2_E)))
-
-
-@device_function
 def negative(x: float) -> float:
     return -x
 
@@ -86,7 +82,7 @@ FUNCTIONS: dict[str, DeviceFunction] = {
     "silu": silu_gate.fast_silu,
     "gelu": gelu_gate.fast_gelu,
     "relu": relu,
-    "sigmoid": sigmoid,
+    "sigmoid": fast_sigmoid,
     "tanh": math.tanh,
     "exp": ptx.exp,
     "neg": negative,

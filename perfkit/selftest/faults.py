@@ -14,6 +14,7 @@ import numpy as np
 from perfkit import driver
 from perfkit.driver import cu
 from perfkit.kernels.parts import operands
+from perfkit.kernels.parts.fast_math import LOG2_E
 from perfkit.lang import (
     Array,
     Floats,
@@ -32,7 +33,6 @@ from perfkit.spec.variant import Variant
 
 THREADS = 256
 PADDING = 3
-LOG2_E = math.log2(math.e)
 # These select the kernel's fault, and `wrong` describes each. NONE and FAST give right answers.
 (NONE, FAST, UNWRITTEN, OFF, NAN, INF, ZEROS, FLUSH, HALF, PAST, BEFORE, PAD, INPUT) = range(13)
 

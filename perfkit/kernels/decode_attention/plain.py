@@ -4,7 +4,7 @@ import math
 
 from perfkit.kernels.decode_attention.split import Heads
 from perfkit.kernels.parts import typed
-from perfkit.kernels.softmax import LOG2_E
+from perfkit.kernels.parts.fast_math import LOG2_E
 from perfkit.lang import Kernel, Words, cuda, f32, ptx, reductions, specialized
 
 WARPS = 8

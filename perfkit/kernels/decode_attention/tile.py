@@ -9,7 +9,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from perfkit.kernels.softmax import LOG2_E
+from perfkit.kernels.parts.fast_math import LOG2_E
 from perfkit.lang import DeviceFunction, LocalArray, cuda, device_function, f32, ptx, reductions
 
 KEYS = 16

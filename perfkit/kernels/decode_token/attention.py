@@ -13,7 +13,8 @@ from perfkit.kernels.decode_attention import split, tile
 from perfkit.kernels.decode_attention.combine import LOG_SUM
 from perfkit.kernels.decode_attention.split import ELEMENT_BYTES, WARPS, Heads
 from perfkit.kernels.parts.across_blocks import shared_address
-from perfkit.kernels.softmax import LOG2_E
+from perfkit.kernels.parts.fast_math import LOG2_E
+from perfkit.kernels.parts.typed import L2_LINE_FLOATS
 from perfkit.lang import (
     Bytes,
     DeviceFunction,
@@ -34,7 +35,6 @@ from perfkit.lang import (
 from perfkit.lang.vectors import vector_access
 
 CACHE_TYPE = "float16"
-LINE_FLOATS = 32
 
 
 class Attention(NamedTuple):
@@ -86,17 +86,17 @@ def _prologue(config: Attention) -> DeviceFunction:
         projections, biases, gains, frequencies = sources
         new_keys, new_values, head_pitch, new_row = new_entry
         shared = cuda.shared.array(0, u8, alignment=16)
-        turn = cuda.local.array(floats, f32)
+        cos_sin = cuda.local.array(floats, f32)
         values = cuda.local.array(floats, f32)
         own_gains = cuda.local.array(floats, f32)
         warp = ptx.thread() >> 5
-        if has_head_norms and ptx.thread() < 2 * size // LINE_FLOATS:
-            ptx.prefetch_l2(gains, LINE_FLOATS * ptx.thread())
+        if has_head_norms and ptx.thread() < 2 * size // L2_LINE_FLOATS:
+            ptx.prefetch_l2(gains, L2_LINE_FLOATS * ptx.thread())
         for j in range(pairs):
             frequency = frequencies[32 * j + (ptx.thread() & 31)]
             whole_turns = f32(ptx.cvt_rni_s32(f32(position) * frequency))
             angle = f32(math.tau) * ptx.fma(f32(position), frequency, -whole_turns)
-            turn[2 * j], turn[2 * j + 1] = ptx.cos_sin(angle)
+            cos_sin[2 * j], cos_sin[2 * j + 1] = ptx.cos_sin(angle)
         if pdl:
             ptx.griddepcontrol_wait()
         stores_entry = ptx.block() < blocks_per_split and first_head() % group == 0
@@ -117,7 +117,8 @@ def _prologue(config: Attention) -> DeviceFunction:
                     for i in range(floats):
                         values[i] *= factor * own_gains[i]
                 for j in range(pairs):
-                    a, b, cos, sin = values[2 * j], values[2 * j + 1], turn[2 * j], turn[2 * j + 1]
+                    a, b = values[2 * j], values[2 * j + 1]
+                    cos, sin = cos_sin[2 * j], cos_sin[2 * j + 1]
                     values[2 * j], values[2 * j + 1] = a * cos - b * sin, a * sin + b * cos
             for i in range(floats):
                 element, byte = pack(values[i], f32(0)), ELEMENT_BYTES * dimension(i)
