@@ -11,13 +11,19 @@ import perfkit as pk
 from perfkit.driver.views import View, placeholder, view_of
 from perfkit.harness.check.case import Case
 from perfkit.harness.check.judge import Fault, judge
-from perfkit.kernels import binary, norm, unary
+from perfkit.kernels import binary, glu, norm, unary
 from perfkit.kernels.parts import strided
 from perfkit.kernels.quant_gemv import load_model, model
 from perfkit.kernels.quant_gemv.formats import FORMATS, random_weights
 
 F32 = np.dtype("f4")
 SQUARE = View(64, (4, 4), (16, 4), F32)
+
+
+def test_a_glu_of_bfloat16_needs_sm_80():
+    x = placeholder(64, dtype="bfloat16")
+    (launch,) = glu.tuned.launches(gate=x, up=x, out=x, op="silu")
+    assert "sm_80" in launch.kernel.why_not(75)
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.randoms(), st.booleans())

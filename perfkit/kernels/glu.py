@@ -44,8 +44,7 @@ problem = Problem(
 
 @specialized
 def gated(op: str, pdl: bool, tile: elementwise.Tile) -> Kernel:
-    kernel = elementwise.gate_kernel(unary.FUNCTIONS[op], tile, pdl)
-    return Kernel(kernel.fn, kernel.threads, pdl=pdl)
+    return elementwise.gate_kernel(unary.FUNCTIONS[op], tile, pdl)
 
 
 def plan(gate: View, up: View, out: View, op: str, pdl: bool) -> Launch:
