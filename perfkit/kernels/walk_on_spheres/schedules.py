@@ -28,6 +28,8 @@ THREADS = 128
 WALKS_PER_LANE = 16
 
 Seeds = tuple[int, int]
+# A schedule gets starts, estimates, steps, the number of walks, epsilon, the cap and the seeds.
+Arguments = tuple[Pointer, Pointer, Pointer, int, float, int, Seeds]
 
 
 @device_function
@@ -74,7 +76,7 @@ def _kernel(schedule: DeviceFunction) -> Kernel:
         seed_a: int,
         seed_b: int,
     ) -> None:
-        schedule(starts, estimates, steps, walks, epsilon, i32(cap), (seed_a, seed_b))
+        schedule((starts, estimates, steps, walks, epsilon, i32(cap), (seed_a, seed_b)))
 
     return Kernel(kernel, THREADS)
 
@@ -85,15 +87,8 @@ def lane_per_walk(stops: bool, spread: float = 1.0) -> Kernel:
     jump = jump_function(spread)
 
     @device_function
-    def schedule(
-        starts: Pointer,
-        estimates: Pointer,
-        steps: Pointer,
-        walks: int,
-        epsilon: float,
-        cap: int,
-        seeds: Seeds,
-    ) -> None:
+    def schedule(arguments: Arguments) -> None:
+        starts, estimates, steps, walks, epsilon, cap, seeds = arguments
         walk = ptx.block() * THREADS + ptx.thread()
         step = i32(0)
         taken = i32(0)
@@ -117,15 +112,8 @@ def refill_from_global() -> Kernel:
     block_walks = THREADS * WALKS_PER_LANE
 
     @device_function
-    def schedule(
-        starts: Pointer,
-        estimates: Pointer,
-        steps: Pointer,
-        walks: int,
-        epsilon: float,
-        cap: int,
-        seeds: Seeds,
-    ) -> None:
+    def schedule(arguments: Arguments) -> None:
+        starts, estimates, steps, walks, epsilon, cap, seeds = arguments
         walk = ptx.block() * block_walks + ptx.thread()
         end = min((ptx.block() + 1) * block_walks, walks)
         x, y, gap, step, fresh = f32(0), f32(0), f32(0), i32(0), True
@@ -146,34 +134,27 @@ def refill_from_global() -> Kernel:
 
 
 @specialized
-def refill_from_shared(refill_every: int, walks_per_lane: int = WALKS_PER_LANE) -> Kernel:
+def refill_from_shared(refill_every: int) -> Kernel:
     """Each warp keeps a pool of walks in shared memory, from which idle lanes take the next ones.
 
     Lanes refill once in `refill_every` steps, and a finished walk goes back to its slot. So global
     loads, the edge's value and global stores all happen outside the loop, with every lane active.
     """
     jump = jump_function()
-    warp_walks = 32 * walks_per_lane
-    block_walks = THREADS * walks_per_lane
+    warp_walks = 32 * WALKS_PER_LANE
+    block_walks = THREADS * WALKS_PER_LANE
     size = 3 * block_walks
 
     @device_function
-    def schedule(
-        starts: Pointer,
-        estimates: Pointer,
-        steps: Pointer,
-        walks: int,
-        epsilon: float,
-        cap: int,
-        seeds: Seeds,
-    ) -> None:
+    def schedule(arguments: Arguments) -> None:
+        starts, estimates, steps, walks, epsilon, cap, seeds = arguments
         state = cuda.shared.array(size, f32)  # It has all x, then all y, then all step counts.
         lane = ptx.thread() & 31
         warp_start = (ptx.thread() >> 5) * warp_walks
         first = ptx.block() * block_walks
         end = i32(max(min(warp_start + warp_walks, walks - first), warp_start))
-        for turn in range(walks_per_lane):
-            at = warp_start + 32 * turn + lane
+        for j in range(WALKS_PER_LANE):
+            at = warp_start + 32 * j + lane
             if at < end:
                 state[at], state[block_walks + at] = ptx.ld_v2_f32(starts, 2 * (first + at))
         ptx.bar_warp_sync()  # The pool is loaded.
@@ -204,8 +185,8 @@ def refill_from_shared(refill_every: int, walks_per_lane: int = WALKS_PER_LANE) 
                 gap = moved if live else gap
                 step = i32(step + live)
         ptx.bar_warp_sync()  # Every finished walk is back in its slot.
-        for turn in range(walks_per_lane):
-            at = warp_start + 32 * turn + lane
+        for j in range(WALKS_PER_LANE):
+            at = warp_start + 32 * j + lane
             if at < end:
                 estimates[first + at] = edge_value(state[at], state[block_walks + at])
                 steps[first + at] = ptx.as_word(state[2 * block_walks + at])
@@ -218,15 +199,8 @@ def random_only() -> Kernel:
     """This probe draws the random numbers for `cap` steps of every walk, and does nothing else."""
 
     @device_function
-    def schedule(
-        starts: Pointer,
-        estimates: Pointer,
-        steps: Pointer,
-        walks: int,
-        epsilon: float,
-        cap: int,
-        seeds: Seeds,
-    ) -> None:
+    def schedule(arguments: Arguments) -> None:
+        _, _, steps, walks, _, cap, seeds = arguments
         walk = ptx.block() * THREADS + ptx.thread()
         step = i32(0)
         mixed = i32(0)
@@ -244,15 +218,8 @@ def no_walk(exact: bool) -> Kernel:
     """This fault takes no step. It writes zeros, or the `exact` solution at the walk's start."""
 
     @device_function
-    def schedule(
-        starts: Pointer,
-        estimates: Pointer,
-        steps: Pointer,
-        walks: int,
-        epsilon: float,
-        cap: int,
-        seeds: Seeds,
-    ) -> None:
+    def schedule(arguments: Arguments) -> None:
+        starts, estimates, steps, walks, _, _, _ = arguments
         walk = ptx.block() * THREADS + ptx.thread()
         if walk < walks:
             x, y = ptx.ld_v2_f32(starts, 2 * walk)
