@@ -179,8 +179,7 @@ def variant(plan: Callable[[Step], list[Launch]], pdl: bool, **settings: Any) ->
         operands.dense((1, out.shape[1]), out=out)
         operands.dense((1, width), last=last)
         operands.dense((1,), np.int32, counter=counter)
-        if (gains.address | out.address | last.address) % 16:
-            raise UsageError("gains, out and last must start at a multiple of 16 bytes.")
+        operands.aligned(gains=gains, out=out, last=last)
         return plan(Step(gemv, replace(out, shape=(1, width)), gains, last, counter, eps))
 
     name = f"{plan.__name__}_pdl" if pdl else plan.__name__

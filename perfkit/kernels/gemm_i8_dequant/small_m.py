@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from perfkit import driver
 from perfkit.kernels.gemm_i8_dequant.product import scaled_store
+from perfkit.kernels.parts.tiling import power_of_two
 from perfkit.lang import Floats, Kernel, Words, cuda, i32, ptx, specialized
 
 MAX_M = 64
@@ -124,7 +125,7 @@ def pays_off(m: int, n: int, k: int) -> bool:
 
 def choose(m: int, n: int, k: int) -> Config:
     """Fewer blocks get more warps, so that as many loads are in flight. No warp goes without k."""
-    rows = max(1 << (m - 1).bit_length(), 8)
+    rows = max(power_of_two(m), 8)
     blocks_per_sm = n / COLS / driver.processors()
     warps = 16 if blocks_per_sm <= 1 else 8 if blocks_per_sm <= 4 else 4
     vectors = MAX_M // max(rows, 16)

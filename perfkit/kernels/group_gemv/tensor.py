@@ -266,8 +266,7 @@ def plan(bits: int, tiles: View, x: View, y: View, pdl: bool) -> Launch:
     group_of_shape = {packed_shape(bits, rows, cols, group): group for group in problems.GROUPS}
     if tiles.shape not in group_of_shape or tiles.dtype != np.int32 or not tiles.dense:
         raise UsageError(f"tiles must be what the variant's `prepare` gives for {rows} by {cols}.")
-    if (tiles.address | x.address) % 16:
-        raise UsageError("tiles and x must start at a multiple of 16 bytes.")
+    operands.aligned(tiles=tiles, x=x)
     group = group_of_shape[tiles.shape]
     problems.check_shape(rows, cols, group)
     split = choose(rows, cols, pdl)
