@@ -70,7 +70,7 @@ class Product(NamedTuple):
 
     @property
     def output_tiles(self) -> int:
-        """How many a cluster computes."""
+        """The output tiles that a cluster computes."""
         return CLUSTER_ROWS // TILE_ROWS * (2 if self.paired else 1)
 
     @property
@@ -155,7 +155,7 @@ def _by_format(
 
 
 def _locator(product: Product) -> DeviceFunction:
-    """The function returns a block's matrix, its output tile there, and its slice of k."""
+    """The function returns a block's matrix, output tile, first weight tile and count of those."""
     paired, k_tiles, slices = product.paired, product.k_tiles, product.slices
     cluster, output_tiles = product.cluster, product.output_tiles
     counts = [ceil_div(rows, TILE_ROWS) for rows in product.rows]

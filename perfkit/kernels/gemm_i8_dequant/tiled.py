@@ -76,8 +76,8 @@ def tile_loader(rows: int, aligned: bool, asynchronous: bool) -> DeviceFunction:
     @device_function
     def load(tile: int, matrix: Pointer, top: int, matrix_rows: int, k: int, step: int) -> None:
         words = cuda.local.array(4, i32)
-        for turn in range(rows * 4 // THREADS):
-            row = turn * (THREADS // 4) + (ptx.thread() >> 2)
+        for j in range(rows * 4 // THREADS):
+            row = j * (THREADS // 4) + (ptx.thread() >> 2)
             vector = ptx.thread() & 3
             col = step * TILE_K + 16 * vector
             inside = top + row < matrix_rows and col < k

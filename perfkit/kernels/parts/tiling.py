@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
 
     Thread t takes the tile's vectors t, t + threads_per_row and so on, so accesses are coalesced.
 
-    threads: those of a block. With fewer than `threads_per_row`, several blocks share a row.
+    threads: the block size. If it is under `threads_per_row`, several blocks share a row.
     one_tile: one tile covers a row, which therefore stays in registers.
     many: there are more rows than the card can work on in one wave.
     streaming: loads are no-allocate ones, because the row will not be read again.
@@ -102,11 +102,11 @@ class Tiling(NamedTuple):
 
     @property
     def rows_per_block(self) -> int:
-        """Those that a block works on at once."""
+        """The rows that a block's threads work on side by side."""
         return max(self.threads // self.threads_per_row, 1)
 
     def rows_at_once(self, rows: int, cols: int) -> int:
-        """A block's rows. It stages as many as fit, unless an SM would get under four blocks."""
+        """All of a block's rows. It stages as many as fit, but leaves four blocks for each SM."""
         if self.layout == "packed":
             return self.threads * typed.vector_width(self.dtype)
         if self.layout != "staged":
