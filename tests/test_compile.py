@@ -241,6 +241,9 @@ def test_the_experts_and_the_joins_compile_into_registers(arch):
     variants = pk.builtin("moe_layer", ["argsort", "tuned_separate"])[1].values()
     kernels = [k for variant in variants for k in variant.kernels(**shape)]
     kernels += pk.builtin("moe_layer")[1]["experts_no_decode"].kernels(**shape)
+    with driver.planning_for(arch, 132):
+        for tokens in (1, 256):
+            kernels += pk.builtin("moe_layer")[1]["tuned"].kernels(**shape | {"tokens": tokens})
     kernels += pk.builtin("moe_group")[1]["counting"].kernels(experts=8, tokens=65536)
     joins = [k for variant in pk.builtin("all_reduce")[1].values() for k in variant.kernels()]
     artifacts = compiled(kernels + joins, arch)

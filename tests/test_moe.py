@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
+from perfkit import driver
 from perfkit.driver.views import placeholder
 from perfkit.harness.check.case import Case
 from perfkit.kernels.moe import combine, group, layer, routing, tensor
@@ -103,6 +104,29 @@ def test_outputs_may_not_overlap_inputs(part, output, other):
     given[output] = replace(given[output], address=given[other].address + 16)
     with pytest.raises(pk.UsageError, match=f"{output} must not overlap {other}"):
         part.variants[0].fn.launches(**given)
+
+
+def launched(tokens, arch=90, **changes):
+    shape = {"experts": 128, "top": 8, "hidden": 2048, "intermediate": 768} | changes
+    with driver.planning_for(arch, 132):
+        launches = layer.tuned.launches(**layer.example_arguments(tokens=tokens, **shape))
+    return [launch.kernel.name.partition("(")[0] for launch in launches]
+
+
+def test_the_tuned_layer_chooses_its_kernels_by_the_work_and_the_card():
+    assert launched(1) == launched(1, arch=80) == ["gate_up_gemv", "down_gemv"]
+    assert launched(16)[1:3] == ["tensor_core_experts"] * 2
+    assert launched(256)[1:3] == ["pipelined_experts"] * 2
+    assert launched(256, arch=80)[1:3] == launched(256, arch=120)[1:3] == launched(16)[1:3]
+    assert "down_gemv" not in launched(100, experts=8, hidden=64, intermediate=64)
+
+
+def test_a_few_tokens_are_grouped_if_the_output_overwrites_their_ids():
+    arrays = layer.example_arguments(**SHAPE).items()
+    given = {name: replace(view, address=(1 + at) << 30) for at, (name, view) in enumerate(arrays)}
+    over_ids = replace(given["out"], address=given["ids"].address)
+    assert len(layer.tuned.launches(**given | {"out": given["x"]})) == 2
+    assert len(layer.tuned.launches(**given | {"out": over_ids})) == 4
 
 
 def test_counting_is_one_launch_where_the_routes_allow():

@@ -308,11 +308,20 @@ def moe(card):
     yield "the tuned layer over the better peer", f"{ahead.geomean:.2f}×"
     yield "the tuned layer, worst case", f"{ahead.worst['speedup']:.2f}×"
     yield (
-        "what counting; fusing gain in that layer",
+        "what counting; fusing gain where it groups",
         each(
             "{:.2f}×",
-            *(layer.versus("tuned", f"tuned_{name}").geomean for name in ("argsort", "separate")),
+            *(
+                layer.versus("tuned_grouped", f"tuned_{name}").geomean
+                for name in ("argsort", "separate")
+            ),
         ),
+    )
+    times = layer.pivot().iloc[-3:]
+    gains = times["tuned_unpipelined"] / times["tuned"]
+    yield (
+        "over `tuned_unpipelined`, production size, 1; 256 tokens",
+        each("{:.2f}×", *gains.iloc[::2]),
     )
     yield "its time over `floor_us`, production size, 16 tokens", f"{over_floor.iloc[1]:.2f}"
     yield "the same at 1; 256 tokens", each("{:.2f}", over_floor.iloc[0], over_floor.iloc[2])

@@ -16,7 +16,7 @@ def shape_of(name, sizes, routing="random"):
     return shape | {"routing": routing} | ({} if name == "moe_layer" else {"hidden": sizes[3] + 8})
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="module")
 def compiled_together():
     if (arch := driver.card().arch) < 80:
         pytest.skip("it needs sm_80 or later")
@@ -34,6 +34,7 @@ def compiled_together():
 
 
 @pytest.mark.parametrize(("name", "variant_name"), KERNEL_VARIANTS)
+@pytest.mark.usefixtures("compiled_together")
 def test_edge_shapes(name, variant_name):
     for sizes in SIZES:
         check_moe(name, variant_name, shape_of(name, sizes))
@@ -47,9 +48,45 @@ def test_edge_shapes_of_large_tiles(monkeypatch):
     """On a tiny card, these tiles are large. Four warps can share only the first product's."""
     monkeypatch.setattr(driver, "processors", lambda: 1)
     shape = shape_of("moe_layer", (3, 23, 2, 320, 128))
-    kernels = pk.builtin("moe_layer")[1]["experts_tuned"].kernels(**shape)
-    assert [kernel.threads for kernel in kernels] == [128, 64]
+    kernels = pk.builtin("moe_layer")[1]["tuned_unpipelined"].kernels(**shape)
+    assert [kernel.threads for kernel in kernels[1:3]] == [128, 64]
+    check_moe("moe_layer", "tuned_unpipelined", shape)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(4, 31, 2, 1344, 192), (70, 9, 3, 768, 256), (2, 150, 2, 512, 512)], ids=str
+)
+def test_edge_shapes_of_the_pipeline(sizes, monkeypatch):
+    """On a tiny card, each block takes many work items, and its pipeline wraps around."""
+    if driver.arch() != 90:
+        pytest.skip("it needs sm_90")
+    monkeypatch.setattr(driver, "processors", lambda: 1)
+    shape = shape_of("moe_layer", sizes)
+    assert uses(shape, "tuned_grouped", "pipelined_experts") == 2
+    for change in (len, all_to_one, some_dropped, all_dropped):
+        check_moe("moe_layer", "tuned_grouped", shape, change)
+
+
+@pytest.mark.parametrize("sizes", [(40, 1, 32, 320, 192), (30, 2, 3, 2624, 1088)], ids=str)
+def test_edge_shapes_of_few_tokens(sizes):
+    shape = shape_of("moe_layer", sizes)
+    assert uses(shape, "tuned", "gemv") == 2
+    for change in (len, all_to_one, some_dropped, all_dropped, three_bad):
+        check_moe("moe_layer", "tuned", shape, change)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(32, 200, 4, 2880, 2880), (128, 64, 8, 2048, 768), (1024, 900, 8, 1024, 512)], ids=str
+)
+def test_large_layers_take_the_pipeline(sizes):
+    shape = shape_of("moe_layer", sizes)
+    assert uses(shape, "tuned", "pipelined_experts") or driver.arch() != 90
     check_moe("moe_layer", "tuned", shape)
+
+
+def uses(shape, variant_name, part_of_name):
+    kernels = pk.builtin("moe_layer")[1][variant_name].kernels(**shape)
+    return sum(part_of_name in kernel.name for kernel in kernels)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 import pytest
 from moe_checks import all_dropped, check_moe, some_dropped, three_bad
 
-from perfkit.kernels.moe import counting, sorting
+from perfkit import driver
+from perfkit.kernels.moe import counting, pipelined, sorting
 
 SMALL = {"experts": 2, "tokens": 1, "top": 3, "hidden": 64, "intermediate": 64}
 
@@ -37,7 +38,8 @@ def test_moe_combine(variant_name, change):
     ("variant_name", "shape"),
     [
         ("counting", {"experts": 1, "top": 2}),
-        ("tuned", {"experts": 4, "hidden": 320}),
+        ("tuned", {"experts": 4, "top": 2}),
+        ("tuned_grouped", {"experts": 4, "hidden": 320}),
         ("tuned_argsort", {"experts": 3, "tokens": 4, "top": 4, "routing": "skewed"}),
     ],
 )
@@ -45,3 +47,16 @@ def test_moe_layer(variant_name, shape):
     check_moe(
         "moe_layer", variant_name, SMALL | shape, some_dropped if "tokens" not in shape else len
     )
+
+
+def test_moe_layer_through_the_pipeline(monkeypatch):
+    """One block takes every work item, and only 32 of its 64 rows exist in the second product."""
+    config = pipelined.TileConfig(fragments=1, consumers=4, producers=2, blocks_per_sm=1)
+    monkeypatch.setattr(pipelined, "choose", lambda *sizes: config)
+    monkeypatch.setattr(driver, "processors", lambda: 1)
+    check_moe("moe_layer", "tuned_grouped", SMALL | {"experts": 3}, some_dropped)
+
+
+def test_moe_group_by_whole_k_tiles(monkeypatch):
+    monkeypatch.setattr(driver, "processors", lambda: 1)
+    check_moe("moe_group", "counting", {"experts": 5, "tokens": 3, "hidden": 328}, some_dropped)

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from perfkit import driver
 from perfkit.driver.tensor_maps import TensorMap
 from perfkit.kernels.gemm_i8_dequant.product import EpilogueArguments, tile_origin
+from perfkit.kernels.parts.pipeline import ALIGNMENT, advance
 from perfkit.lang import (
     DeviceFunction,
     Floats,
@@ -43,8 +44,6 @@ TILE_K = TensorMap.WIDTH
 # A warp stores this many rows and columns of results at a time, through its output buffer.
 OUT_ROWS, OUT_COLS = 16, 32
 OUT_BYTES = 4 * OUT_ROWS * OUT_COLS
-# The 128-byte swizzle repeats every eight rows, so tiles must start at a multiple of this.
-ALIGNMENT = 1024
 
 
 class TileConfig(NamedTuple):
@@ -70,13 +69,6 @@ TILE_CONFIGS = (
     TileConfig(rows=64, cols=64, stages=8, consumers=1),
     TileConfig(rows=64, cols=32, stages=6, consumers=1),
 )
-
-
-@device_function
-def advance(stage: int, parity: int, stages: int) -> tuple[int, int]:
-    """Returns the next stage and its barriers' phase parity, which flips at each wrap."""
-    wraps = stage == stages - 1
-    return i32(0 if wraps else stage + 1), i32(parity ^ wraps)
 
 
 @functools.cache

@@ -7,7 +7,8 @@ group    moe_group gathers the routes' rows into expert order.
 combine  moe_combine adds up each token's weighted results.
 layer    moe_layer does both, with the experts' 4-bit GEMMs between them.
 
-`routing` has what they share, and `stages` has probes that time one stage of the layer.
+`routing` has what they share, and `stages` has probes that time one stage of the layer. `experts`
+chooses among the layer's GEMMs, and `ungrouped` is the whole layer for a few tokens.
 """
 
 from perfkit.kernels.moe import combine, group, layer, stages

@@ -101,6 +101,16 @@ def scan_segments() -> Kernel:
     return Kernel(kernel, 32)
 
 
+@device_function
+def sum_of_lower_lanes(own: int) -> int:
+    """An exclusive prefix sum over a warp."""
+    total = own
+    for step in range(5):
+        below = ptx.shfl_up(total, 1 << step)
+        total = i32(total + below) if ptx.thread() & 31 >= 1 << step else total
+    return i32(total - own)
+
+
 @functools.cache
 def warp_scan(bins: int) -> DeviceFunction:
     """One warp replaces the second histogram with the experts' offsets.
@@ -118,19 +128,20 @@ def warp_scan(bins: int) -> DeviceFunction:
         for i in range(per_lane):
             totals[i] = own
             own = i32(own + counts[lane * per_lane + i] + counts[bins + lane * per_lane + i])
-        total = own
-        for step in range(5):
-            below = ptx.shfl_up(total, 1 << step)
-            total = i32(total + below) if lane >= 1 << step else total
+        before = sum_of_lower_lanes(own)
         for i in range(per_lane):
-            counts[bins + lane * per_lane + i] = total - own + totals[i]
+            counts[bins + lane * per_lane + i] = before + totals[i]
 
     return scan
 
 
 @specialized
-def scatter(bins: int, bf16: bool, segmented: bool) -> Kernel:
-    """A block moves 32 routes. It starts loading their rows, and meanwhile finds their places."""
+def scatter(bins: int, bf16: bool, segmented: bool, turns: int = 1) -> Kernel:
+    """A block moves 32 routes. It starts loading their rows, and meanwhile finds their places.
+
+    It moves `turns` times 64 columns. With more turns, fewer blocks repeat the histogram.
+    """
+    value_count = 8 * turns
     histogram = histograms(bins)
     scan = warp_scan(bins)
     store = rows.row_store(bf16)
@@ -154,15 +165,16 @@ def scatter(bins: int, bf16: bool, segmented: bool) -> Kernel:
     ) -> None:
         counts = cuda.shared.array(size, i32)
         block_places = cuda.shared.array(ROUTES, i32)
-        values = cuda.local.array(8, f32)
+        values = cuda.local.array(value_count, f32)
         thread = ptx.thread()
         first = ptx.block() * ROUTES
         route = first + (thread >> 3)
-        col = cuda.blockIdx.y * rows.COLS + 8 * (thread & 7)
-        copies = route < routes and col < hidden
         placing = first + thread  # Each lane of the first warp finds this route's place.
         expert = ptx.ld_b32(ids, placing, thread < ROUTES and placing < routes)
-        rows.load_eight(values, x, route, top, col, hidden, copies)
+        for turn in range(turns):
+            col = rows.own_column(turn, turns)
+            copies = route < routes and col < hidden
+            rows.load_eight(values, 8 * turn, x, route, top, col, hidden, copies)
         histogram(counts, ids, first // SEGMENT, first, routes, experts)
         if segmented:
             for at in range(thread, experts + 1, THREADS):
@@ -181,13 +193,17 @@ def scatter(bins: int, bf16: bool, segmented: bool) -> Kernel:
                 sorted_ids[place], places[placing] = (own, place) if own < experts else (-1, -1)
                 report_unless_valid(errors, expert, experts)
         cuda.syncthreads()  # Every route's place is known.
-        if copies:
-            store(gathered, block_places[thread >> 3] * pitch, col, values)
+        for turn in range(turns):
+            col = rows.own_column(turn, turns)
+            if route < routes and col < hidden:
+                store(gathered, block_places[thread >> 3] * pitch, col, values, 8 * turn)
         for j in range(passes):
             if first == 0 and cuda.blockIdx.y == 0 and j * THREADS + thread <= experts:
                 offsets[j * THREADS + thread] = counts[bins + j * THREADS + thread]
 
-    return Kernel(kernel, THREADS, min_arch=80 if bf16 else 75)
+    return Kernel(
+        kernel, THREADS, min_arch=80 if bf16 else 75, min_blocks_per_sm=4 if turns > 1 else None
+    )
 
 
 def table_shape(routes: int, experts: int) -> tuple[int, int]:

@@ -1,13 +1,14 @@
 """The experts' GEMMs: each route's row times its expert's 4-bit matrix.
 
 Kernels take a matrix's rows in pairs, r and r + half. In the first GEMM, which is `gated`, a pair
-is a gate row and its up row, and gives silu(gate) * up. `tensor` has the tuned kernel.
+is a gate row and its up row, and gives silu(gate) * up. The tuned kernels are in `tensor` and
+`pipelined`.
 """
 
 from typing import Literal
 
 from perfkit.driver.views import View
-from perfkit.kernels.moe import tensor
+from perfkit.kernels.moe import pipelined, tensor
 from perfkit.kernels.moe.tiles import find_tile, slots
 from perfkit.kernels.silu_gate import precise_silu
 from perfkit.lang import Floats, Kernel, Launch, Words, cuda, f32, i32, ptx, reductions, specialized
@@ -18,8 +19,9 @@ GROUP = 64
 PLAIN_TILE = 8
 PLAIN_WARPS = 4
 
-# "no_decode" is a probe: the tensor cores' kernel without the dequantization.
-Method = Literal["float32", "tensor_cores", "no_decode"]
+# "tensor_cores" takes the pipelined kernel where that is faster, and "unpipelined" never does.
+# "no_decode" is a probe: "tensor_cores" without the dequantization.
+Method = Literal["float32", "tensor_cores", "unpipelined", "no_decode"]
 
 
 @specialized
@@ -88,13 +90,16 @@ def plan(
     routes = order[0].size
     half = rows // 2
     cols = groups * GROUP
+    decodes = method != "no_decode"
     if method == "float32":
         kernel = float32_experts(gated)
         tile = PLAIN_TILE
         row_blocks = half // PLAIN_WARPS
+    elif method != "unpipelined" and (large := pipelined.choose(routes, experts, half, cols)):
+        return pipelined.plan(matrix, source, target, order, large, gated, decodes)
     else:
         config = tensor.choose(routes, experts, half, cols)
-        kernel = tensor.tensor_core_experts(gated, config, decodes=method == "tensor_cores")
+        kernel = tensor.tensor_core_experts(gated, config, decodes)
         tile = 8 * config.fragments
         row_blocks = half // (16 * config.row_warps)
     grid = slots(routes, experts, tile) * row_blocks

@@ -86,12 +86,13 @@ def plan(
     experts = parts["offsets"].size - 1
     hidden = x.shape[1]
     sizes = ids.size, experts, ids.shape[1], hidden, parts["gathered"].shape[1]
-    grid = rows.grid(ids.size, hidden)
     if grouping is Grouping.ARGSORT:
-        gather = sorting.gather(bf16).over(grid, x, keys, *results, *sizes)
+        gather = sorting.gather(bf16).over(rows.grid(ids.size, hidden), x, keys, *results, *sizes)
         return [*sorting.sort(ids, keys, errors, experts), gather]
     fill_table = by_counting.tabulate(ids, table, experts)
-    kernel = by_counting.scatter(by_counting.bins_for(experts), bf16, segmented=bool(fill_table))
+    turns = rows.turns_for(ids.size, hidden)
+    grid = rows.grid(ids.size, hidden, turns)
+    kernel = by_counting.scatter(by_counting.bins_for(experts), bf16, bool(fill_table), turns)
     return [*fill_table, kernel.over(grid, x, ids, table, errors, *results, *sizes)]
 
 

@@ -1,10 +1,12 @@
 """The whole layer: it groups, computes each expert's down(silu(gate(x)) * up(x)), and combines.
 
-argsort         This groups by sorting, and multiplies in float32.
-counting        This groups by counting, and multiplies in float32.
-tuned           This groups by counting, and multiplies in bf16 on the tensor cores.
-tuned_argsort   This is `tuned`, but it groups by sorting.
-tuned_separate  This is `tuned`, but it combines in two launches.
+argsort            This groups by sorting, and multiplies in float32.
+counting           This groups by counting, and multiplies in float32.
+tuned              This is `ungrouped`'s two launches for a few tokens, and else `tuned_grouped`.
+tuned_grouped      This groups by counting, and multiplies in bf16 on the tensor cores.
+tuned_unpipelined  This is `tuned_grouped`, but it never takes the `pipelined` GEMM.
+tuned_argsort      This is `tuned_grouped`, but it groups by sorting.
+tuned_separate     This is `tuned_grouped`, but it combines in two launches.
 
 `gate_up[experts, 2 * intermediate, hidden / 2]` has each expert's gate rows and then its up rows,
 and `down[experts, hidden, intermediate / 2]` has its down rows. A byte has two unsigned codes, with
@@ -19,7 +21,7 @@ import numpy as np
 from perfkit.driver.views import View, placeholder
 from perfkit.errors import UsageError
 from perfkit.kernels import silu_gate
-from perfkit.kernels.moe import combine, group, rows
+from perfkit.kernels.moe import combine, group, rows, ungrouped
 from perfkit.kernels.moe import experts as gemms
 from perfkit.kernels.moe import routing as routes
 from perfkit.kernels.moe.experts import GROUP
@@ -139,11 +141,14 @@ def reference(
     return combine.reference(results, order.places, weights)
 
 
+def expert_bytes(hidden: int, intermediate: int) -> int:
+    group_bytes = GROUP // 2 + 8  # A group has its codes, a scale and a bias.
+    return 3 * hidden * intermediate * group_bytes // GROUP
+
+
 def weight_bytes(ids: np.ndarray, hidden: int, intermediate: int) -> int:
     """The bytes of the three matrices of every expert that has a route."""
-    used_experts = len(np.unique(ids[ids >= 0]))
-    group_bytes = GROUP // 2 + 8  # A group has its codes, a scale and a bias.
-    return used_experts * 3 * hidden * intermediate * group_bytes // GROUP
+    return len(np.unique(ids[ids >= 0])) * expert_bytes(hidden, intermediate)
 
 
 def traffic(x: np.ndarray, ids: np.ndarray, hidden: int, intermediate: int) -> int:
@@ -172,6 +177,7 @@ class Config(NamedTuple):
     grouping: Grouping = Grouping.COUNTING
     gemm: gemms.Method = "float32"
     fused_combine: bool = True
+    always_groups: bool = True
     only: Stage | None = None
 
     @property
@@ -179,12 +185,15 @@ class Config(NamedTuple):
         return self.gemm != "float32"
 
 
+def _matrix(given: dict[str, View], name: str) -> list[View]:
+    return [given[name + suffix] for suffix in SUFFIXES]
+
+
 def plan_stages(
     config: Config, given: dict[str, View], source: dict[str, View], target: dict[str, View]
 ) -> dict[Stage, list[Launch]]:
     """Each stage reads what the one before it left in `source`, and writes into `target`."""
-    gate_up = [given["gate_up" + suffix] for suffix in SUFFIXES]
-    down = [given["down" + suffix] for suffix in SUFFIXES]
+    gate_up, down = _matrix(given, "gate_up"), _matrix(given, "down")
     order = [source["sorted_ids"], source["offsets"]]
     errors = given["errors"]
     restored = None if config.fused_combine else target["restored"]
@@ -234,6 +243,12 @@ def moe_layer(
     operands.aligned(x=x, out=out, gate_up=gate_up, down=down)
     operands.apart({"work": work, "errors": errors}, given)
     operands.apart({"out": out}, {"weights": weights})  # Only the last launch writes `out`.
+    is_faster = ungrouped.is_faster(ids.size, experts, expert_bytes(hidden, sizes.intermediate))
+    # Without grouping, the last launch also reads these.
+    overwrites = any(out.meets(view) for view in (ids, down, down_scales, down_biases))
+    if is_faster and not overwrites and not config.always_groups:
+        inner = routes.carve(work, sizes.parts(bf16=False))["inner"]
+        return ungrouped.plan(given, _matrix(given, "gate_up"), _matrix(given, "down"), inner)
     source = routes.carve(left or work, sizes.parts(config.bf16))
     target = routes.carve(work, sizes.parts(config.bf16))
     stages = plan_stages(config, given, source, target)
@@ -244,7 +259,9 @@ def moe_layer(
 
 argsort = partial_launcher(moe_layer, Config(grouping=Grouping.ARGSORT))
 counting = partial_launcher(moe_layer, Config())
-tuned = partial_launcher(moe_layer, Config(gemm="tensor_cores"))
+tuned = partial_launcher(moe_layer, Config(gemm="tensor_cores", always_groups=False))
+tuned_grouped = partial_launcher(moe_layer, Config(gemm="tensor_cores"))
+tuned_unpipelined = partial_launcher(moe_layer, Config(gemm="unpipelined"))
 tuned_argsort = partial_launcher(moe_layer, Config(grouping=Grouping.ARGSORT, gemm="tensor_cores"))
 tuned_separate = partial_launcher(moe_layer, Config(gemm="tensor_cores", fused_combine=False))
 
@@ -286,19 +303,33 @@ variants = [
     variant(
         "tuned",
         tuned,
-        "This is counting, but it dequantizes to bf16 in registers, for the tensor cores.",
+        "It dequantizes to bf16 in registers, for the tensor cores. A few tokens take two launches "
+        "of matrix-vector products, with no grouping. For more, it is tuned_grouped.",
+        BFLOAT16_TOLERANCE,
+    ),
+    variant(
+        "tuned_grouped",
+        tuned_grouped,
+        "This is counting, but on the tensor cores. On sm_90, a large layer's blocks are "
+        "persistent, and producer warps fill a pipeline of weights for them.",
+        BFLOAT16_TOLERANCE,
+    ),
+    variant(
+        "tuned_unpipelined",
+        tuned_unpipelined,
+        "This is tuned_grouped, but every warp loads its own weights, and waits for them.",
         BFLOAT16_TOLERANCE,
     ),
     variant(
         "tuned_argsort",
         tuned_argsort,
-        "This is tuned, but it groups by sorting.",
+        "This is tuned_grouped, but it groups by sorting.",
         BFLOAT16_TOLERANCE,
     ),
     variant(
         "tuned_separate",
         tuned_separate,
-        "This is tuned, but it combines in two launches.",
+        "This is tuned_grouped, but it combines in two launches.",
         BFLOAT16_TOLERANCE,
     ),
 ]

@@ -1,15 +1,18 @@
 """Copies the routes' rows, for both kinds of grouping.
 
-A block copies 32 routes by 64 columns, and a thread 8 columns of one route.
+In one turn, a block copies 32 routes by 64 columns, and a thread 8 columns of one route.
 """
 
 import functools
+import math
 
+from perfkit import driver
 from perfkit.lang import (
     DeviceFunction,
     LocalArray,
     Pointer,
     ceil_div,
+    cuda,
     device_function,
     i64,
     ptx,
@@ -22,8 +25,26 @@ ROUTES, COLS = 32, 64
 TILE_K = 256
 
 
-def grid(routes: int, hidden: int) -> tuple[int, int]:
-    return ceil_div(routes, ROUTES), ceil_div(hidden, COLS)
+def grid(routes: int, hidden: int, turns: int = 1) -> tuple[int, int]:
+    return ceil_div(routes, ROUTES), ceil_div(hidden, turns * COLS)
+
+
+def turns_for(routes: int, hidden: int) -> int:
+    """A block takes a whole k-tile if that still leaves a block for every SM."""
+    turns = TILE_K // COLS
+    fills_card = math.prod(grid(routes, hidden, turns)) >= driver.processors()
+    return turns if hidden >= TILE_K and fills_card else 1
+
+
+@device_function
+def own_column(turn: int, turns: int) -> int:
+    """Returns the first of a thread's eight columns.
+
+    Over a whole k-tile, the threads go in the order of `bf16_offset`, which coalesces bf16 stores.
+    """
+    vector = 8 * turn + (ptx.thread() & 7)
+    in_bf16_order = COLS * (vector & 3) + 8 * (vector >> 2)
+    return cuda.blockIdx.y * turns * COLS + (in_bf16_order if turns > 1 else 8 * vector)
 
 
 def bf16_words(cols: int) -> int:
@@ -44,12 +65,19 @@ def bf16_offset(col: int) -> int:
 
 @device_function
 def load_eight(
-    values: LocalArray, x: Pointer, route: int, top: int, col: int, hidden: int, inside: bool
+    values: LocalArray,
+    start: int,
+    x: Pointer,
+    route: int,
+    top: int,
+    col: int,
+    hidden: int,
+    inside: bool,
 ) -> None:
-    """Loads eight columns from the row of the route's token."""
+    """Loads eight columns from the row of the route's token, into `values` from `start` on."""
     first = i64(u32(route) // u32(top)) * hidden + col
-    for i in range(0, 8, 4):
-        loaded = ptx.ld_v4_f32(x, first + i, inside, 0)
+    for i in range(start, start + 8, 4):
+        loaded = ptx.ld_v4_f32(x, first + i - start, inside, 0)
         values[i], values[i + 1], values[i + 2], values[i + 3] = loaded
 
 
@@ -62,10 +90,10 @@ def row_store(bf16: bool) -> DeviceFunction:
         return ptx.cvt_bf16x2(values[i], values[i + 4]) if bf16 else ptx.as_word(values[i])
 
     @device_function
-    def store(gathered: Pointer, first: int, col: int, values: LocalArray) -> None:
+    def store(gathered: Pointer, first: int, col: int, values: LocalArray, start: int) -> None:
         at = first + (bf16_offset(col) if bf16 else col)
-        for i in range(0, 4 if bf16 else 8, 4):
+        for i in range(start, start + (4 if bf16 else 8), 4):
             a, b = word(values, i), word(values, i + 1)
-            ptx.st_v4_b32(gathered, at + i, a, b, word(values, i + 2), word(values, i + 3))
+            ptx.st_v4_b32(gathered, at + i - start, a, b, word(values, i + 2), word(values, i + 3))
 
     return store

@@ -109,9 +109,9 @@ def gather(bf16: bool) -> Kernel:
         key = keys[place]
         previous_expert = keys[max(place - 1, 0)] >> 32
         expert, route = key >> 32, key & 0xFFFFFFFF
-        rows.load_eight(values, x, route, top, col, hidden, col < hidden)
+        rows.load_eight(values, 0, x, route, top, col, hidden, col < hidden)
         if col < hidden:
-            store(gathered, place * pitch, col, values)
+            store(gathered, place * pitch, col, values, 0)
         if cuda.blockIdx.y > 0:
             return
         if member == 0:

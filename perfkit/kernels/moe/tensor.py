@@ -1,18 +1,18 @@
-"""The experts' tuned GEMM, which dequantizes the weights to bf16 in registers for the tensor cores.
+"""The experts' GEMM on the tensor cores, with the weights loaded straight into registers.
 
 In each m16n8k16 mma, A is 16 rows of weights and B is 8 routes. A warp computes 16 pairs of rows,
 r and r + half, for all routes of a tile. It loads its weights straight from global memory. The
-routes' bf16 rows go through shared memory, so that a block's warps share them.
-
-A k-tile is 256 columns: four quantization groups. Lane 4g + t takes group t of each k-tile.
+routes' bf16 rows go through shared memory, so that a block's warps share them. `weights` explains
+the k-tiles.
 """
 
 import functools
 from typing import NamedTuple
 
 from perfkit import driver
+from perfkit.kernels.moe import weights
 from perfkit.kernels.moe.rows import TILE_K, bf16_offset
-from perfkit.kernels.moe.tiles import find_tile
+from perfkit.kernels.moe.tiles import find_tile, fragments_for
 from perfkit.kernels.silu_gate import fast_silu
 from perfkit.lang import (
     DeviceFunction,
@@ -58,35 +58,9 @@ class TileConfig(NamedTuple):
         return f"{8 * self.fragments} routes, {self.row_warps} x {self.split_k} warps"
 
 
-@device_function
-def load_weights(
-    words: LocalArray,
-    scale_bias: LocalArray,
-    matrix: tuple[Pointer, Pointer, Pointer, int, int],
-    first_group: int,
-    inside: bool,
-) -> None:
-    """Loads one group (8 words of codes, a scale and a bias) from each of a lane's four rows.
-
-    For q from 0 to 3, those are rows g, g + 8, half + g and half + g + 8.
-    """
-    codes, scales, biases, groups, half = matrix
-    for q in range(4):
-        group = first_group + (8 * (q & 1) + half * (q >> 1)) * groups
-        for i in range(8 * q, 8 * q + 8, 4):
-            loaded = ptx.ld_v4_b32(codes, 8 * group + (i & 4), inside)
-            words[i], words[i + 1], words[i + 2], words[i + 3] = loaded
-        scale_bias[2 * q] = ptx.ld_f32(scales, group, inside, 0)
-        scale_bias[2 * q + 1] = ptx.ld_f32(biases, group, inside, 0)
-
-
 @functools.cache
 def k_tile_mma(fragments: int, decodes: bool) -> DeviceFunction:
-    """A warp multiplies one k-tile. Lane 4g + t supplies route g of every fragment, from `address`.
-
-    A dot product does not depend on the order of its columns. So the inputs are stored in the order
-    in which the codes unpack (see `rows.bf16_offset`), and the weights need no repacking.
-    """
+    """A warp multiplies one k-tile. Lane 4g + t supplies route g of each fragment, at `address`."""
     input_words = 4 * fragments
 
     @device_function
@@ -96,28 +70,14 @@ def k_tile_mma(fragments: int, decodes: bool) -> DeviceFunction:
         x = cuda.local.array(input_words, i32)
         a = cuda.local.array(4, i32)
         packed = cuda.local.array(8, i32)
-        for q in range(4):
-            # A weight is computed as scale * (code - 8) + middle, two at a time.
-            scale = scale_bias[2 * q]
-            middle = ptx.fma(scale, f32(8), scale_bias[2 * q + 1])
-            packed[2 * q] = ptx.cvt_bf16x2(scale, scale)
-            packed[2 * q + 1] = ptx.cvt_bf16x2(middle, middle)
+        weights.pack_scales(packed, scale_bias, 4)
         for w in range(8):
             for j in range(fragments):
                 loaded = ptx.ld_shared_v4_b32(address + 8 * j * ROUTE_BYTES + 64 * w)
                 x[4 * j], x[4 * j + 1], x[4 * j + 2], x[4 * j + 3] = loaded
-            # A word has four pairs of codes. A step takes pairs s and s + 1, in matrix half h.
             for step in range(4):
                 h, s = step & 1, step & 2
-                for i in range(4):
-                    q = 2 * h + (i & 1)
-                    shift = 4 * (s + (i >> 1))
-                    word = words[8 * q + w]
-                    scales, middles = packed[2 * q], packed[2 * q + 1]
-                    if decodes:
-                        a[i] = ptx.dequantize_u4_bf16x2(word, shift, scales, middles)
-                    else:  # The probe still uses every loaded value, so that no load is removed.
-                        a[i] = word if shift == 0 else scales if shift == 4 else middles
+                weights.dequantize(a, words, packed, (h, w, s), decodes)
                 for j in range(fragments):
                     b0, b1 = x[4 * j + s], x[4 * j + s + 1]
                     ptx.mma_bf16_into(accumulators, 8 * j + 4 * h, a[0], a[1], a[2], a[3], b0, b1)
@@ -259,9 +219,8 @@ def tensor_core_experts(gated: bool, config: TileConfig, decodes: bool) -> Kerne
         following = current + stage_bytes
         load_inputs(current, source, first, route_count, k_tile, groups)
         while k_tile - split < k_tiles:  # Every warp loops equally often, for the barrier's sake.
-            load_weights(
-                words, scale_bias, matrix, first_group + 4 * k_tile, 4 * k_tile + t < groups
-            )
+            inside = 4 * k_tile + t < groups
+            weights.load(words, scale_bias, 4, matrix, first_group + 4 * k_tile, inside)
             wait_for_inputs()
             # This k-tile's inputs have all arrived, and every warp has read the previous ones.
             if row_warps > 1:
@@ -299,10 +258,9 @@ def choose(routes: int, experts: int, half: int, cols: int) -> TileConfig:
     """Sizes the tiles by an expert's mean share of routes, and splits k enough to fill the card."""
     sms = driver.processors()
 
-    # A tile holds 1.5 times the mean share, unless that would leave the card half empty.
-    for_mean_share = ceil_div(3 * routes, 2 * 8 * experts)
+    # The tiles shrink if they would leave the card half empty.
     for_occupancy = ceil_div(routes * half, 8 * 16 * MIN_WARPS_PER_SM * sms)
-    fragments = min(for_mean_share, for_occupancy, MAX_FRAGMENTS)
+    fragments = min(fragments_for(routes, experts), for_occupancy, MAX_FRAGMENTS)
     large_tile = fragments > 2
 
     # Each split repeats a warp's prologue and epilogue, which cost half as much as a k-tile. So of

@@ -68,6 +68,12 @@ def mbarrier_arrive_expect_tx(barrier: int, nbytes: int) -> None:
     emulate_arrival(barrier, 1, nbytes)
 
 
+@instruction("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", "", "r")
+def cp_async_mbarrier_arrive(barrier: int) -> None:
+    """This thread arrives once all the `cp.async` copies that it has started are complete."""
+    emulate_arrival(barrier, 1, 0)
+
+
 def _waiting(order: str) -> DeviceFunction:
     attempt = f"mbarrier.try_wait.parity{order}.shared::cta.b64 p, [$0], $1; @p bra DONE;"
 

@@ -83,6 +83,18 @@ def cp_async_16(address: int, source: Pointer, index: int, nbytes: int) -> None:
     )
 
 
+@instruction("cp.async.cg.shared.global.L2::128B [$0], [$1], 16;", "", "rp")
+def cp_async_16_prefetching(address: int, source: Pointer, index: int) -> None:
+    """Like `cp_async_16`, but it also fetches the rest of the 128-byte line into L2."""
+    cp_async_16(address, source, index, 16)
+
+
+@instruction("cp.async.ca.shared.global.L2::128B [$0], [$1], 4, $2;", "", "rpr")
+def cp_async_4(address: int, source: Pointer, index: int, nbytes: int) -> None:
+    """Like `cp_async_16_prefetching`, for 32 bits. With `nbytes` 0, it only writes a zero."""
+    simulator.shared().at(address, 1, source.items.dtype)[0] = source[index] if nbytes else 0
+
+
 @instruction("cp.async.commit_group;")
 def cp_async_commit_group() -> None:
     """Makes a group of the copies that this thread has started since its last group."""

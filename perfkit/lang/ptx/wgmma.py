@@ -1,6 +1,6 @@
 """A warpgroup's asynchronous matrix multiply (`wgmma`), which only sm_90 has.
 
-Both operands lie in shared memory, in rows of 128 bytes with TMA's swizzle.
+An operand in shared memory lies in rows of 128 bytes, with TMA's swizzle.
 """
 
 import functools
@@ -71,18 +71,52 @@ def wgmma_mma_async(cols: int, unit: str = "int8") -> DeviceFunction:
         and 2t + 1: first those of the upper row, and then those of the lower.
         """
         warp, lane = divmod(simulator.thread_index() % WARPGROUP, 32)
-
-        def rows(descriptor: int, which: np.ndarray) -> np.ndarray:
-            starts = (int(descriptor) & 0x3FFF) * 16 + 128 * which[..., None]
-            addresses = simulator.swizzled(starts + np.arange(WGMMA_K_BYTES))
-            values = simulator.shared().dynamic()[addresses].view(form.dtype)
-            return values.astype(accumulators.dtype)
-
-        a_rows = rows(a, 16 * warp + lane // 4 + np.array([0, 8]))
-        b_rows = rows(b, np.arange(0, cols, 8)[:, None] + 2 * (lane % 4) + np.arange(2))
-        accumulators[first : first + count] += np.einsum("rk,jck->jrc", a_rows, b_rows).ravel()
+        a_rows = _shared_rows(a, 16 * warp + lane // 4 + np.array([0, 8]), form.dtype)
+        _emulate(accumulators[first : first + count], a_rows, b)
 
     return start
+
+
+@functools.cache
+def wgmma_mma_async_from_registers(cols: int) -> DeviceFunction:
+    """Like `wgmma_mma_async` in bf16, but each warp holds its 16 rows of A as for `mma_bf16`."""
+    count = cols // 2
+    registers = ", ".join(f"${at}" for at in range(count))
+    fragment = ", ".join(f"${count + at}" for at in range(4))
+
+    @instruction(
+        "{.reg .pred p; .reg .b64 b; setp.eq.b32 p, 0, 0;"
+        f" mov.b64 b, {{${count + 4}, {_DESCRIPTOR_HIGH}}};"
+        f" wgmma.mma_async.sync.aligned.m64n{cols}{_FORMS['bf16'].suffix}"
+        f" {{{registers}}}, {{{fragment}}}, b, p, 1, 1, 0;}}",
+        "f" * count,
+        "rrrrr",
+        updates=True,
+    )
+    def start(
+        accumulators: LocalArray, first: int, a0: int, a1: int, a2: int, a3: int, b: int
+    ) -> None:
+        lane, fragments = simulator.exchange((a0, a1, a2, a3))
+        quad = fragments[lane & ~3 :][:4]
+        words = [each[row + k_half] for row in (0, 1) for k_half in (0, 2) for each in quad]
+        a_rows = simulator.words_as(BFLOAT16, *words).reshape(2, -1)
+        _emulate(accumulators[first : first + count], a_rows, b)
+
+    return start
+
+
+def _shared_rows(descriptor: int, which: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    starts = (int(descriptor) & 0x3FFF) * 16 + 128 * which[..., None]
+    addresses = simulator.swizzled(starts + np.arange(WGMMA_K_BYTES))
+    return simulator.shared().dynamic()[addresses].view(dtype)
+
+
+def _emulate(accumulators: np.ndarray, a_rows: np.ndarray, b: int) -> None:
+    """Adds this thread's share of a product. `a_rows` are its two rows of A."""
+    t = simulator.thread_index() % 4
+    which = np.arange(0, 2 * len(accumulators), 8)[:, None] + 2 * t + np.arange(2)
+    both = a_rows, _shared_rows(b, which, a_rows.dtype)
+    accumulators += np.einsum("rk,jck->jrc", *(x.astype(accumulators.dtype) for x in both)).ravel()
 
 
 @instruction("wgmma.fence.sync.aligned;")
