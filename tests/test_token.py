@@ -164,6 +164,15 @@ def test_the_gate_passes_int8_rounding_and_fails_each_mistake(architecture, laye
     assert "logits is off" in run.frame.set_index("variant")["reason"]["SkippedLayer"]
 
 
+def test_the_reference_is_the_same_without_room_for_its_cache(monkeypatch):
+    roomy, tight = transformer(), transformer()
+    tokens = np.arange(3)
+    expected = ForwardPass(roomy)(tokens).logits
+    monkeypatch.setattr("perfkit.kernels.decode_token.transformer.host_free_bytes", lambda: 1)
+    np.testing.assert_allclose(ForwardPass(tight)(tokens).logits, expected, atol=1e-4)
+    assert len(roomy._dequantized) == len(roomy.matrices) and not tight._dequantized
+
+
 def test_the_gate_fails_a_token_that_is_not_the_greedy_one():
     model = transformer()
     wrong = as_variant(RoundedPass, model, lambda out: out | {"next_token": out["next_token"] ^ 1})

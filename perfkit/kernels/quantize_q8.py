@@ -181,14 +181,14 @@ def wide_loads(x: Array, codes: Array, scales: Array, sums: Array, stream: Strea
     return plan(x, codes, scales, sums, width=operands.width(x))
 
 
-def blank_activations(k: int, m: int) -> dict[str, View]:
+def example_activations(k: int, m: int) -> dict[str, View]:
     """Placeholders for the three arrays of quantised activations."""
     scales = placeholder(m, k // BLOCK)
     return {"codes": placeholder(m, k, dtype=np.int8), "scales": scales, "sums": scales}
 
 
 def example_arguments(k: int, m: int = 1) -> dict[str, View]:
-    return {"x": placeholder(m, k), **blank_activations(k, m)}
+    return {"x": placeholder(m, k), **example_activations(k, m)}
 
 
 variants = planned_variants(example_arguments, warp_per_block, wide_loads)

@@ -7,7 +7,7 @@ import numpy as np
 
 from perfkit.kernels import rms_norm, unary
 from perfkit.kernels.decode_token.transformer import EMBEDDING, OUTPUT_NORM, Transformer
-from perfkit.kernels.quant_gemv.formats import dequantized, in_slices
+from perfkit.kernels.quant_gemv.formats import dequantized
 
 
 class Result(NamedTuple):
@@ -64,15 +64,8 @@ class ForwardPass:
         return self.residual(x, self.product(f"{prefix}ffn_down.weight", hidden)), k, v
 
     def product(self, name: str, x: np.ndarray) -> np.ndarray:
-        form = self.transformer.form(name)
         narrow = x.reshape(-1, x.shape[-1]).astype(np.float32)
-
-        def of_rows(rows: np.ndarray) -> np.ndarray:
-            # Unlike a matrix product, this starts no threads of its own.
-            return np.vecdot(dequantized(form, rows)[:, None], narrow)
-
-        products = in_slices(of_rows, self.transformer.model.data(name))
-        return products.T.reshape(*x.shape[:-1], -1).astype(float)
+        return self.transformer.times(name, narrow).reshape(*x.shape[:-1], -1).astype(float)
 
     def norm(self, name: str, x: np.ndarray) -> np.ndarray:
         return rms_norm.reference(x, self.transformer.vector(name), self.transformer.eps)

@@ -1,14 +1,16 @@
 """Reads a decoder-only transformer's structure from a model's metadata and tensors."""
 
+import functools
 import math
 import numbers
 from typing import Any
 
 import numpy as np
 
+from perfkit.device.host_memory import host_free_bytes
 from perfkit.errors import UnsupportedError, UsageError
 from perfkit.kernels.decode_attention import checked_heads
-from perfkit.kernels.quant_gemv.formats import FORMATS, Format
+from perfkit.kernels.quant_gemv.formats import FORMATS, Format, dequantized, in_slices
 from perfkit.kernels.quant_gemv.model import EXPERTS, Model
 from perfkit.kernels.quantize_q8 import BLOCK
 
@@ -73,6 +75,7 @@ class Transformer:
         self.shapes = self._expected_shapes()
         self._check_tensors()
         self.frequencies = self._frequencies()
+        self._dequantized: dict[str, np.ndarray] = {}
 
     def __fingerprint__(self) -> object:
         return self.model, dict(self.model.metadata), Transformer
@@ -85,6 +88,23 @@ class Transformer:
 
     def vector(self, name: str) -> np.ndarray:
         return self.model.data(name).astype(np.float32).reshape(-1)
+
+    def times(self, name: str, x: np.ndarray) -> np.ndarray:
+        """Returns x @ matrix.T in float32, on the host.
+
+        Dequantising takes most of the time. So matrices are cached in float32, until the cache is
+        as large as the host's free memory. Any others are dequantised again, a slice at a time.
+        """
+        to_float32 = functools.partial(dequantized, self.form(name))
+        if name not in self._dequantized:
+            cached = sum(each.nbytes for each in self._dequantized.values())
+            needed = 2 * 4 * math.prod(self.shapes[name])  # The slices and the whole exist at once.
+            data = self.model.data(name)
+            if cached + needed > host_free_bytes():
+                # Unlike a matrix product, `vecdot` starts no threads of its own.
+                return in_slices(lambda rows: np.vecdot(to_float32(rows)[:, None], x), data).T
+            self._dequantized[name] = in_slices(to_float32, data)
+        return x @ self._dequantized[name].T
 
     @property
     def matrices(self) -> list[str]:

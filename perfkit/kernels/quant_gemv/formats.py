@@ -12,11 +12,12 @@ import numpy as np
 
 from perfkit.errors import UsageError
 from perfkit.lang import ceil_div
-from perfkit.threads import thread_map
+from perfkit.threads import core_count, thread_map
 
 SUPER_BLOCK = 256
-# A slice of a matrix this large stays in a core's cache through NumPy's many passes over it.
-SLICE_BYTES = 1 << 19
+# On smaller slices of a matrix the threads queue for the GIL, and larger ones leave the caches.
+MIN_SLICE_BYTES = 1 << 19
+MAX_SLICE_BYTES = 1 << 21
 
 
 class Format(NamedTuple):
@@ -66,9 +67,13 @@ def super_blocks_in(k: int) -> int:
 
 def in_slices(fn: Callable[[np.ndarray], np.ndarray], matrix: np.ndarray) -> np.ndarray:
     """Applies `fn` to a matrix on all cores, a multiple of 16 rows at a time."""
-    rows = max(SLICE_BYTES // max(matrix[:16].nbytes, 1), 1) * 16
-    slices = [matrix[at : at + rows] for at in range(0, len(matrix), rows)]
-    return np.concatenate(thread_map(fn, slices))
+    slice_bytes = min(max(matrix.nbytes // core_count(), MIN_SLICE_BYTES), MAX_SLICE_BYTES)
+    rows = max(slice_bytes // max(matrix[:16].nbytes, 1), 1) * 16
+    parts = thread_map(fn, [matrix[at : at + rows] for at in range(0, len(matrix), rows)])
+    whole = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
+    places = np.split(whole, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+    thread_map(lambda at: np.copyto(places[at], parts[at]), range(len(parts)))
+    return whole
 
 
 @functools.cache

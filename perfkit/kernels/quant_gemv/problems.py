@@ -94,4 +94,4 @@ def check_packed(name: str, view: View, shape: tuple[int, ...]) -> None:
 def example_arguments(n: int, k: int, m: int, **packed: tuple[int, ...]) -> dict[str, View]:
     """`packed` gives the name and the shape of the variant's repacked weights."""
     weights = {name: placeholder(*shape, dtype=np.uint8) for name, shape in packed.items()}
-    return {**weights, **quantize_q8.blank_activations(k, m), "out": placeholder(m, n)}
+    return {**weights, **quantize_q8.example_activations(k, m), "out": placeholder(m, n)}
