@@ -57,6 +57,9 @@ def explained(launch=None, us=100, count=1, **metrics):
         ("extra_traffic", {}, {"load_sectors": 1e7, "ideal_load_sectors": 1e7, "busy_l1": 0.9}),
         ("atomics", {}, {"atomic_instructions": 25e3, "atomic_sectors": 25e3}),
         ("launch_bound", {}, {"count": 50, "counted": False}),
+        ("latency", {}, {"stall_long_scoreboard": 0.9}),
+        ("instructions", {}, {"busy_issue": 0.8}),
+        ("uncoalesced", {}, {"load_sectors": 8e5, "stall_long_scoreboard": 0.9}),
     ],
 )
 def test_each_flaw_is_found_alone(kind, launch, metrics):
@@ -71,6 +74,7 @@ def test_each_flaw_is_found_alone(kind, launch, metrics):
         ({}, {"wavefronts": 3200, "ideal_wavefronts": 100}),
         ({}, {"store_sectors": 800, "ideal_store_sectors": 100}),
         ({"occupancy": 0.125, "limited_by": "registers"}, {"busy_tensor": 0.8}),
+        ({}, {"stall_long_scoreboard": 0.9, "busy_dram": 0.75}),
         ({"spill_bytes": 8}, {"local_sectors": 100}),
         ({}, {"float64_instructions": 5e4, "busy_fp64": 0.05}),
         ({}, {"atomic_instructions": 100, "atomic_sectors": 100}),
@@ -79,6 +83,17 @@ def test_each_flaw_is_found_alone(kind, launch, metrics):
 def test_a_flaw_that_costs_little_is_no_finding(launch, metrics):
     run = explained(launch, **metrics)
     assert run.findings.empty and "No rule explains the gap" in run.section.why().text
+
+
+def test_a_masked_triton_load_gets_advice_of_its_own(monkeypatch):
+    assert "mask" not in explained(load_sectors=8e5).findings["advice"][0]
+    monkeypatch.setitem(LINE, "code", "x = tl.load(X + i, mask=i < n)")
+    assert "mask only the last block" in explained(load_sectors=8e5).findings["advice"][0]
+
+
+def test_variants_without_counters_are_not_called_alike():
+    run = made_up({1: {"a": 1, "b": 2}})
+    assert "a has no counters" in run.section.counters("a", "b").text
 
 
 def test_a_kernel_at_its_floor_gets_none():
@@ -294,7 +309,8 @@ def test_a_child_finds_a_module_that_was_loaded_by_its_path(tmp_path, monkeypatc
 def test_the_recorded_kernels_get_their_planted_flaws():
     run = pk.load(ROOT / "data/h200/why_slow.jsonl")
     first = run.findings.query("rank == 1").set_index("variant")
-    assert len(set(first["kind"])) == 10 and first["kind"]["few_registers"] == "spills"
+    assert len(set(first["kind"]) - {"latency", "instructions"}) == 10
+    assert first["kind"]["few_registers"] == "spills"
     assert first["code"]["square_tile"].endswith("tile[lane, row]")
     assert first["kind"]["program_per_column"] == "uncoalesced" and "one_pass" not in first.index
     changed = run.section.counters("square_tile", "padded_tile").text

@@ -1,20 +1,21 @@
 """`run.findings`: for each explained row, the flaws that cost it most."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from perfkit.profile import tables
-from perfkit.profile.rules import RULES, SECTOR_BYTES, Profile
+from perfkit.profile.rules import LAST_RULES, RULES, SECTOR_BYTES, Profile, Rule
 from perfkit.runs.data import RunData
 from perfkit.runs.entries import DRAM_ROOFS, Entry
 from perfkit.runs.frame import Row
 from perfkit.runs.records import SourceLine
 from perfkit.spec import HOST_MODES
 
-MOST = 3
+MAX_FINDINGS = 3
 # A finding must cost this share of its row's time.
 LEAST_SHARE = 0.2
 # A row is at its floor from this share of it, or within a launch and a wait for DRAM of it.
@@ -25,6 +26,10 @@ SHORT_US = 4
 # With its start and its end, a launch costs this many times what an empty one does.
 LAUNCH_FACTOR = 2.5
 EXTRA_TRAFFIC = 1.25
+TRITON_MASKS = (
+    " Under a mask, Triton uses vectors only if the limit is a multiple of 16, "
+    "so mask only the last block."
+)
 COLUMNS = [*tables.ROW, "rank", "kind", "evidence", "line", "advice", "cost_us", "kernel"]
 COLUMNS += ["file", "code"]
 
@@ -68,16 +73,20 @@ def findings_of(run: RunData, row: Row, entry: Entry) -> list[Finding]:
     """At most one of each kind, the costliest first."""
     if is_at_floor(row):
         return []
-    found = [*_in_kernels(run, row, entry), *_launch_bound(run, row, entry)]
+    found = [*_in_kernels(run, row, entry, RULES), *_launch_bound(run, row, entry)]
     # Uncoalesced accesses and spills cause extra traffic, which is then no second flaw.
     causes = sum(each.cost_us for each in found if each.kind in ("uncoalesced", "spills"))
     found += [each for each in _extra_traffic(run, row, entry) if each.cost_us > 2 * causes]
+    return _costliest(found, row) or _costliest(_in_kernels(run, row, entry, LAST_RULES), row)
+
+
+def _costliest(found: Iterable[Finding], row: Row) -> list[Finding]:
     costs: dict[str, float] = {}
     worst: dict[str, Finding] = {}
     for each in sorted(found, key=lambda each: -each.cost_us):
         costs[each.kind] = costs.get(each.kind, 0) + each.cost_us
         worst.setdefault(each.kind, each)
-    ranked = sorted(costs, key=costs.__getitem__, reverse=True)[:MOST]
+    ranked = sorted(costs, key=costs.__getitem__, reverse=True)[:MAX_FINDINGS]
     gap = row["median_us"] - (row["floor_us"] if pd.notna(row["floor_us"]) else 0)
     return [
         worst[kind]._replace(cost_us=min(costs[kind], gap))
@@ -86,7 +95,7 @@ def findings_of(run: RunData, row: Row, entry: Entry) -> list[Finding]:
     ]
 
 
-def _in_kernels(run: RunData, row: Row, entry: Entry) -> Iterator[Finding]:
+def _in_kernels(run: RunData, row: Row, entry: Entry, rules: list[Rule]) -> Iterator[Finding]:
     name = row["variant"]
     counted = {repr(each.kernel): each for each in tables.counters_of(entry, name)}
     for launch in tables.kernels_of(tables.launches_of(entry, name)):
@@ -101,10 +110,14 @@ def _in_kernels(run: RunData, row: Row, entry: Entry) -> Iterator[Finding]:
             problem_bytes=(entry.bytes_of(name) or 0) * launch["launches"],
             needs_float64=entry.unit(name) == "fp64",
         )
-        for flaw in filter(None, (rule(profile) for rule in RULES)):
+        for flaw in filter(None, (rule(profile) for rule in rules)):
             cost = min(flaw.share, 1) * launch["us"]
             place = own.longest["lines"].get(flaw.located_by) if own else None
-            yield Finding(flaw.kind, cost, flaw.evidence, flaw.advice, launch["kernel"], place)
+            is_masked = place and re.search(r"tl\.(load|store)\(.*mask", place["code"])
+            advice = flaw.advice + (
+                TRITON_MASKS if is_masked and flaw.kind == "uncoalesced" else ""
+            )
+            yield Finding(flaw.kind, cost, flaw.evidence, advice, launch["kernel"], place)
 
 
 def _launch_bound(run: RunData, row: Row, entry: Entry) -> Iterator[Finding]:

@@ -16,6 +16,8 @@ from perfkit.profile.occupancy import WARP
 EXCESS = 1.5
 # A unit that is this busy is as good as saturated.
 SATURATED = 0.8
+# One stall or one unit holds a kernel up if it has this share of the time.
+MOSTLY = 0.7
 # This many warps on an SM, or this share of its warps, hide most of the memory's latency.
 ENOUGH_WARPS = 16
 ENOUGH_OCCUPANCY = 0.6
@@ -219,7 +221,32 @@ def repeated_loads(kernel: Profile) -> Flaw | None:
     return Flaw("extra_traffic", (1 - 1 / times) * min(busy, 1), evidence, advice, "samples")
 
 
-RULES: list[Callable[[Profile], Flaw | None]] = [
+def latency(kernel: Profile) -> Flaw | None:
+    waiting = kernel.stalled("long_scoreboard")
+    if waiting < MOSTLY:
+        return None
+    evidence = (
+        f"Warps wait for their loads {waiting:.0%} of the time, "
+        f"and yet DRAM is only {kernel.count('busy_dram'):.0%} busy"
+    )
+    advice = "Keep more bytes in flight: load 16 at a time, or several values before using one."
+    return Flaw("latency", waiting * kernel.headroom, evidence, advice, "samples")
+
+
+def instructions(kernel: Profile) -> Flaw | None:
+    issuing = kernel.busy("issue")
+    if issuing < MOSTLY:
+        return None
+    evidence = f"Instruction issue is {issuing:.0%} busy"
+    if kernel.problem_bytes:
+        per_byte = WARP * kernel.count("instructions") / kernel.problem_bytes
+        evidence += f", as threads run {per_byte:,.1f} instructions for each byte of the problem"
+    advice = "Unless they are all the problem's own arithmetic, give each thread more elements."
+    return Flaw("instructions", issuing * (1 - kernel.roof_share), evidence, advice, "samples")
+
+
+Rule = Callable[[Profile], Flaw | None]
+RULES: list[Rule] = [
     uncoalesced,
     bank_conflicts,
     occupancy,
@@ -230,3 +257,5 @@ RULES: list[Callable[[Profile], Flaw | None]] = [
     atomics,
     repeated_loads,
 ]
+# These name what holds a kernel up. Most flaws cause one of them, so they apply only without those.
+LAST_RULES: list[Rule] = [latency, instructions]

@@ -166,7 +166,12 @@ def side_by_side(run: RunData, variant: str, other: str) -> Block:
             rows = list(_changes({variant: _totals(entry, variant), other: _totals(second, other)}))
             if rows:
                 found += say(f"What differs at {problem} {shape}:") + table(rows)
-    return found if found.html else say(f"No counters tell {variant} and {other} apart.", "note")
+    if found.html:
+        return found
+    for name in (variant, other):
+        if not any(name in entry.counters for entry in run.entries):
+            return say(f"{name} has no counters. They need a GPU, ncu and explain=True.", "note")
+    return say(f"No counters tell {variant} and {other} apart.", "note")
 
 
 def _totals(entry: Entry, variant: str) -> dict[str, Any]:
