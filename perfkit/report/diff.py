@@ -35,7 +35,7 @@ class Diff:
         return bool(self.frame["change"].isin(diff.ALARMS).any())
 
     def answer(self) -> Block:
-        counts = self.frame["change"].value_counts(sort=False)
+        counts = self.frame["change"].value_counts(sort=False).to_dict()
         timed = self.frame.dropna(subset=["ratio"])
         within = timed[timed["change"] == "unchanged"]
         counts["unchanged"] = counts.get("unchanged", 0) - len(within)
