@@ -71,7 +71,10 @@ class Sweep:
     ) -> "Sweep":
         kind = type(problem).__name__
         is_problem = isinstance(problem, Problem)
-        require(is_problem, f"The first argument must be a Problem, not a {kind}.")
+        advice = (
+            "Make one with pk.Problem(name, inputs, reference), and arrays='torch' for tensors."
+        )
+        require(is_problem, f"The first argument must be a Problem, not a {kind}. {advice}")
         checked = checked_variants(variants)
         for each in checked:
             is_module = hasattr(each.fn, "named_parameters")
