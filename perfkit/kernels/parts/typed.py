@@ -82,8 +82,11 @@ def access(
 
     @device_function
     def unpack(values: LocalArray, raw: LocalArray, slot: int) -> None:
-        for i in range(4):
-            unpack_word(values, raw, 4 * slot + i)
+        # For sm_100 and later, NVVM would not unroll the caller's loop around a loop here.
+        unpack_word(values, raw, 4 * slot)
+        unpack_word(values, raw, 4 * slot + 1)
+        unpack_word(values, raw, 4 * slot + 2)
+        unpack_word(values, raw, 4 * slot + 3)
 
     @device_function
     def store(out: Pointer, index: int, values: LocalArray, slot: int, inside: bool) -> None:
