@@ -81,7 +81,7 @@ REWORDINGS = [
     ("lang/compiler.py", "PTX did not assemble", "The PTX is wrong"),
     ("lang/ptx/warp.py", "shfl.sync.bfly", "shfl.sync.down"),  # Neither variant uses this.
 ]
-RENAMING = ("kernels/silu_gate.py", "return x * ptx.rec", "y = x\n    return y * ptx.rec")
+RENAMING = ("kernels/silu_gate.py", "return x * fast_sig", "y = x\n    return y * fast_sig")
 
 
 @pytest.mark.xdist_group("staleness")
@@ -118,7 +118,7 @@ def test_a_changed_variant_is_asked_about_the_shape_as_it_was_given():
     """The recording has the tuple only as the text "2x3"."""
     asked = []
     problem = pk.Problem("p", lambda rng, size: {"x": rng.random(size)}, lambda x: 2 * x)
-    variant = pk.Variant(add, kernels=lambda: [], supports=lambda size: asked.append(size) or True)
+    variant = pk.Variant(add, kernels=list, supports=lambda size: asked.append(size) or True)
     shapes = [{"size": (2, 3)}]
     run = on_cpu([variant], problem, shapes)
     run.start["card"] = CARD

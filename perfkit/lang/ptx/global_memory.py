@@ -11,6 +11,7 @@ import numpy as np
 from perfkit.driver import host_bytes
 from perfkit.lang import simulator
 from perfkit.lang.primitives import instruction
+from perfkit.lang.ptx.elements import ld_words
 from perfkit.lang.types import DeviceFunction, Pointer, f32, i32
 
 
@@ -68,17 +69,8 @@ ld_no_allocate_v4_b32 = _word_load(4, ".L1::no_allocate")
 ld_nc_b32 = _word_load(1, ".nc.L1::no_allocate")
 ld_nc_v2_b32 = _word_load(2, ".nc.L1::no_allocate")
 ld_nc_v4_b32 = _word_load(4, ".nc.L1::no_allocate")
-
-
-@instruction(
-    "{.reg .pred p; setp.ne.b32 p, $5, 0; mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0;"
-    " mov.b32 $3, 0; @p ld.global.v4.b32 {$0, $1, $2, $3}, [$4];}",
-    "rrrr",
-    "pr",
-)
-def ld_v4_b32_from_bytes(source: Pointer, index: int, inside: bool) -> tuple[int, ...]:
-    """Like `ld_v4_b32`, from an array of bytes."""
-    return tuple(source.run(index, 16).view(i32)) if inside else (i32(0),) * 4
+# This is `ld_v4_b32` for an array of bytes.
+ld_v4_b32_from_bytes = ld_words(16, "global", 0)
 
 
 @instruction("ld.global.v2.f32 {$0, $1}, [$2];", "ff", "p")

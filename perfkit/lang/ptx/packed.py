@@ -5,6 +5,7 @@ import numpy as np
 from perfkit.dtypes import BFLOAT16
 from perfkit.lang.primitives import instruction
 from perfkit.lang.ptx.arithmetic import cvt_rni_s32
+from perfkit.lang.ptx.elements import pack_pair, unpack_pair
 from perfkit.lang.simulator import words_as
 from perfkit.lang.types import f32, i32
 
@@ -93,20 +94,8 @@ def dp4a(a: int, b: int, c: int) -> int:
     return i32(c + words_as("i1", a).astype(int) @ words_as("i1", b))
 
 
-@instruction(
-    "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}",
-    "ff",
-    "r",
-    pure=True,
-)
-def unpack_f16x2(word: int) -> tuple[float, ...]:
-    """The two float16 values in a word, low one first."""
-    return tuple(words_as("f2", word).astype(f32))
-
-
-@instruction("cvt.rn.bf16x2.f32 $0, $2, $1;", "r", "ff", pure=True)
-def cvt_bf16x2(low: float, high: float) -> int:
-    return np.array([low, high], f32).astype(BFLOAT16).view(i32)[0]
+unpack_f16x2 = unpack_pair("float16")
+cvt_bf16x2 = pack_pair("bfloat16")
 
 
 # With the nibble as its fraction, the bfloat16 128 becomes 128 + nibble. Subtracting 136 is exact.
