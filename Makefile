@@ -25,7 +25,8 @@ test-full: FULL := --full
 test test-full: $(SETUP)
 	@# Tests start many processes, which would each compile perfkit under PYTHONDONTWRITEBYTECODE.
 	$(PYTHON) -m compileall -q perfkit
-	$(PYTHON) -m pytest -q -n auto --dist loadgroup -m "not alone" $(FULL) $(ARGS)
+	@# There is a worker for each core, so PyTorch and BLAS get one thread in each.
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --dist loadgroup -m "not alone" $(FULL) $(ARGS)
 	$(PYTHON) -m pytest -q -m alone tests/gpu $(FULL)
 
 lint: $(SETUP)
