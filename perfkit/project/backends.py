@@ -5,12 +5,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from perfkit.device.base import Device
+from perfkit.driver import Card
 from perfkit.fingerprint import trace
 from perfkit.harness.compare import ONE_AT_A_TIME, close_journal, open_journal
 from perfkit.harness.recorder import Recorder
 from perfkit.harness.sweep import Sweep
 from perfkit.harness.tuning.tune import Tuning
-from perfkit.project import staleness
+from perfkit.project import kernel_lists, staleness
 from perfkit.project.configuration import RunConfiguration
 from perfkit.project.replay import replay
 from perfkit.project.staleness import Doubt
@@ -92,6 +93,8 @@ class Replaying:
         compiles = self._configuration.compiles
         if isinstance(sweep, Tuning):
             sweep = sweep.as_recorded(self._recording)
+        if path := self._configuration.kernels_to:
+            kernel_lists.append(path, sweep, Card(**self._configuration.card))
         records, doubts = replay(self._recording, sweep, self._changed, compiles)
         self.records += records
         self._report(doubts)

@@ -1,15 +1,21 @@
-"""Checks a recording by a dry run, which replays its notebook only as far as that measures."""
+"""A dry run replays a notebook as far as that measures, to check a recording or list kernels."""
 
 import contextlib
+import dataclasses
 import hashlib
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from perfkit import files
+from perfkit.driver import Card
+from perfkit.project import kernel_lists
 from perfkit.project.configuration import RunConfiguration
 from perfkit.project.execution import NotebookFailed, execute
 from perfkit.project.notebooks import Notebook
 from perfkit.project.staleness import Doubt, State, state_of
+
+if TYPE_CHECKING:
+    from perfkit.lang import Kernel
 
 
 def doubts(notebook: Notebook, recording: Path) -> list[Doubt]:
@@ -45,3 +51,16 @@ def state(notebook: Notebook, recording: Path) -> State:
         if found != "unknown":
             files.replace(cached, found)
     return found
+
+
+def kernels(notebook: Notebook, recording: Path, card: Card) -> list["Kernel"]:
+    """The built-in kernels that measuring on `card` would need. The recording may be any card's."""
+    with files.temporary_file() as file:
+        configuration = RunConfiguration(
+            replay_from=str(recording.resolve()),
+            kernels_to=str(file),
+            card=dataclasses.asdict(card),
+        )
+        with contextlib.suppress(NotebookFailed):  # Measuring will report whatever is wrong.
+            execute(notebook.until_finished(), {}, configuration, quiet=True)
+        return kernel_lists.read(file)

@@ -1,7 +1,9 @@
 """`perfkit report`: decides what each notebook measures or replays, and where that is written."""
 
+import contextlib
 import functools
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -60,6 +62,8 @@ def report(request: Request) -> int:
     tasks = [*replays, *live]
     try:
         outcomes = interruptible([task.run for task in replays], core_count())
+        if card and not request.quick:
+            _compile_together(live, root)
         outcomes += interruptible([task.run for task in live], workers=1)
     except KeyboardInterrupt:
         kept = ", ".join(str(files.shown(path)) for task in live for path in task.kept_drafts())
@@ -78,6 +82,28 @@ def report(request: Request) -> int:
         page = done[0].page if len(chosen) == 1 else done[0].base / "reports" / "index.html"
         print(f"Open {files.shown(page)}")
     return max([*codes, *(outcome.code for outcome in outcomes)], default=0)
+
+
+def _compile_together(tasks: Sequence[Task], root: Path) -> None:
+    """Fills the cache with the kernels of several built-in studies.
+
+    Each sweep compiles its own kernels in parallel, but most have too few to keep the cores busy.
+    """
+    card = driver.card()
+    listings = []
+    for task in tasks:
+        recording = next(iter(recordings.find(root, task.name).values()), None)
+        if recording and task.notebook.built_in and not task.parameters:
+            listings.append(functools.partial(dry_run.kernels, task.notebook, recording, card))
+    if len(listings) < 2:
+        return
+    from perfkit.lang.cache import compile_kernels
+
+    began = time.monotonic()
+    kernels = {kernel: None for own in interruptible(listings, core_count()) for kernel in own}
+    with contextlib.suppress(Exception):  # Each kernel is tried again at its gate.
+        compile_kernels(kernels, card.arch, progress=sys.stderr.isatty())
+        print(f"{len(kernels)} kernels were ready in {time.monotonic() - began:.0f} s.", flush=True)
 
 
 def _readable(paths: Sequence[Path], alone: bool) -> tuple[list[Notebook], list[int]]:
