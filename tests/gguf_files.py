@@ -2,6 +2,7 @@
 
 import gguf
 import numpy as np
+import pytest
 
 from perfkit.kernels.quant_gemv import random_model
 from perfkit.kernels.quant_gemv.random_models import Design
@@ -76,11 +77,22 @@ def converted(model, path):
     return write(path, design.metadata(), tensors)
 
 
+def download_real_model(**settings):
+    """Skips the test where the model is neither cached nor reachable, as on many GPU clusters."""
+    transformers = pytest.importorskip("transformers")
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        hf_hub_download(REAL_MODEL, "config.json")
+    except LocalEntryNotFoundError:
+        pytest.skip(f"{REAL_MODEL} is not cached, and huggingface.co cannot be reached")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(REAL_MODEL, dtype="float32", **settings)
+
+
 def real_model(path, layers=30, vocabulary=49_152):
     """Writes the real model, or for a smaller file its first layers and tokens."""
-    import transformers
-
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    model = load(REAL_MODEL, dtype="float32", num_hidden_layers=layers)
+    model = download_real_model(num_hidden_layers=layers)
     model.resize_token_embeddings(vocabulary)
     return converted(model, path)

@@ -74,8 +74,7 @@ def test_the_reference_agrees_with_transformers(architecture, tied, head_size, s
 
 @pytest.mark.full
 def test_the_reference_agrees_with_transformers_on_a_real_model(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    own = transformers.AutoModelForCausalLM.from_pretrained(gguf_files.REAL_MODEL, dtype="float32")
+    own = gguf_files.download_real_model()
     assert_agrees_with_transformers(own, tmp_path / "real.gguf", gguf_files.REAL_TOKENS)
 
 

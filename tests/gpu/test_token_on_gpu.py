@@ -79,10 +79,7 @@ def test_overlapping_launches_give_the_same_bits_every_time():
 @pytest.fixture
 def real_model(tmp_path):
     """PERFKIT_REAL_MODEL may name a file from `gguf_files.real_model`, which saves a download."""
-    path = os.environ.get("PERFKIT_REAL_MODEL")
-    if not path:
-        pytest.importorskip("transformers")
-        path = gguf_files.real_model(tmp_path / "real.gguf")
+    path = os.environ.get("PERFKIT_REAL_MODEL") or gguf_files.real_model(tmp_path / "real.gguf")
     return decode_token.Transformer(load_model(path))
 
 
