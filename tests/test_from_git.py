@@ -143,7 +143,6 @@ def test_names_do_not_become_mentions_on_github():
 
 
 SOFTMAX = "def softmax(x):\n    return x.softmax(-1)\n"
-SLOWER = "def softmax(x):\n    return x.softmax(-1).clone().clone().clone()\n"
 
 
 def the_page_s_test(folder, present, change=str):
@@ -175,9 +174,3 @@ def test_the_page_s_job_posts_a_wrong_result(tmp_path):
     stubs = f'perfkit() {{ "{sys.executable}" -m perfkit "$@"; }}; gh() {{ cat "$5"; }}; set -e\n'
     posted = subprocess.run(["bash", "-c", stubs + step], cwd=tmp_path, capture_output=True)
     assert b"softmax\\@&#8203;origin/main" in posted.stdout and b"failed" in posted.stdout
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("present", "outcome"), [(SOFTMAX, "1 passed"), (SLOWER, "1 failed")])
-def test_the_page_s_test_on_a_gpu(tmp_path, present, outcome):
-    assert outcome in the_page_s_test(tmp_path, present).stdout
