@@ -4,6 +4,7 @@ import html
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import nbformat
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jupyter_client import connect
 from metrics import metrics
 from toys import ROOT
 
@@ -230,6 +232,23 @@ def test_reports_at_once_leave_whole_files_and_a_whole_index(project):
     assert (
         "cpu/toy.html" in index and "cpu/other.html" in index and not [*project.rglob("*.partial")]
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems use TCP ports")
+def test_a_notebook_starts_although_a_port_is_taken_meanwhile(project, monkeypatch):
+    write, written = connect.write_connection_file, []
+
+    def write_and_take_a_port(*arguments, **settings):
+        path, connection = write(*arguments, **settings)
+        written.append(path)
+        if connection["transport"] == "tcp":
+            rival.bind((connection["ip"], connection["iopub_port"]))
+        return path, connection
+
+    monkeypatch.setattr(connect, "write_connection_file", write_and_take_a_port)
+    with socket.socket() as rival:
+        assert main(["report", "toy", "--recorded"]) == 0
+    assert written and not [*project.rglob("@*")]
 
 
 def test_the_index_has_headlines_cards_dates_and_staleness(project, capsys):

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import textwrap
 import threading
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -176,6 +177,10 @@ def _kernel_manager(configuration: RunConfiguration) -> type[AsyncKernelManager]
         kernel_spec = spec
 
         def __init__(self, **settings: Any) -> None:
+            if sys.platform == "linux":
+                # Jupyter picks TCP ports before its kernel binds them, so another process can take
+                # one first. An abstract Unix socket (@) needs neither a port nor a short path.
+                settings |= {"transport": "ipc", "ip": f"@perfkit-{uuid.uuid4().hex}"}
             super().__init__(**settings)
             getattr(_job, "managers", []).append(self)
 
