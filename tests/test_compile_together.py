@@ -6,6 +6,7 @@ import sys
 import pytest
 from toys import ROOT
 
+import perfkit as pk
 from perfkit import driver
 from perfkit.driver import Card
 from perfkit.project import dry_run, notebooks, recordings, report
@@ -42,7 +43,10 @@ def compile_together(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.full
-def test_a_study_then_finds_its_kernels_in_the_cache(compile_together):
+def test_a_study_then_finds_its_kernels_in_the_cache(compile_together, monkeypatch):
+    # An earlier test may have compiled them in this process, which `perfkit report` has not.
+    for kernel in pk.builtin("all_reduce")[1]["low_latency"].kernels():
+        monkeypatch.setattr(kernel, "artifacts", {})
     assert compile_together(device={}, all_reduce={}).startswith("6 kernels were ready")
     found = subprocess.check_output([sys.executable, "-c", FROM_THE_CACHE], text=True)
     assert found.strip() == "[True]"
