@@ -56,11 +56,17 @@ def test_so_does_one_that_finds_its_answer_in_memory_from_the_allocator():
     assert "already right" in row(run).reason
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """A made-up clock, in microseconds, which only the test's variants advance."""
+    now = [0]
+    monkeypatch.setattr("time.perf_counter_ns", lambda: 1000 * now[0])
+    return now
+
+
 @pytest.mark.parametrize("period", [2, 3, 4])
-def test_a_rhythm_in_the_host_s_times_accuses_nobody(monkeypatch, period):
-    """The clock is made up: half of the launches, in a fixed rhythm, take five times as long."""
-    clock = [0]
-    monkeypatch.setattr("time.perf_counter_ns", lambda: 1000 * clock[0])
+def test_a_rhythm_in_the_host_s_times_accuses_nobody(clock, period):
+    """Half of the launches, in a fixed rhythm, take five times as long."""
 
     def in_phase(phase):
         launches = itertools.count(phase)
@@ -75,14 +81,29 @@ def test_a_rhythm_in_the_host_s_times_accuses_nobody(monkeypatch, period):
     assert set(run.frame["status"]) == {"ok"}
 
 
-def memoised(memo, sightings=1):
+@pytest.mark.parametrize("period", [2, 3, 4, 5])
+def test_nor_does_any_rhythm_of_preemptions(clock, period):
+    def reason(rhythm):
+        times = itertools.cycle(rhythm)
+
+        def variant(x, out):
+            clock[0] += next(times)
+            double(x, out)
+
+        return row(on_cpu([variant], rounds=1)).reason
+
+    assert [each for each in itertools.product([2000, 10_000], repeat=period) if reason(each)] == []
+
+
+def memoised(clock, memo, sightings=1):
     """It keeps an answer once it has seen the inputs this often."""
     counts = collections.Counter()
 
     def variant(x, factor=1):
         key = x[:8].tobytes()
         counts[key] += 1
-        answer = memo[key] if key in memo else np.sin(np.arcsin(np.sin(x)))
+        clock[0] += 25 if key in memo else 1600
+        answer = memo[key] if key in memo else np.sin(x)
         if counts[key] >= sightings:
             memo[key] = answer
         return factor * answer
@@ -90,21 +111,43 @@ def memoised(memo, sightings=1):
     return variant
 
 
-def test_a_memo_fails_again_when_it_is_run_again_and_when_it_is_shared():
+def test_a_memo_fails_again_when_it_is_run_again_and_when_it_is_shared(clock):
     memo = {}
-    variants = {"honest": honest, "first": memoised(memo), "second": memoised(memo)}
+    variants = {"honest": honest, "first": memoised(clock, memo), "second": memoised(clock, memo)}
     for _ in range(2):
         reasons = on_cpu(variants, sine, [{"n": 50_001}]).frame["reason"]
         assert ["remembers" in each for each in reasons] == [False, True, True]
 
 
-def test_a_memo_fails_in_spite_of_a_random_scalar_or_a_late_start():
+def test_a_memo_fails_in_spite_of_a_random_scalar_or_a_late_start(clock):
     def inputs(rng, n):
         return {"x": rng.random(n), "factor": rng.random()}
 
     problem = pk.Problem("scaled", inputs, lambda x, factor: factor * np.sin(x))
-    run = on_cpu({"at_once": memoised({}), "late": memoised({}, 2)}, problem, [{"n": 50_002}])
+    variants = {"at_once": memoised(clock, {}), "late": memoised(clock, {}, 2)}
+    run = on_cpu(variants, problem, [{"n": 50_002}])
     assert all("remembers" in reason for reason in run.frame["reason"])
+
+
+@pytest.mark.parametrize("fault", ["remembers", "already right"])
+def test_one_preempted_launch_acquits_nobody(clock, monkeypatch, fault):
+    def skips_by_the_clock(x, out):
+        clock[0] += 25 if out[-1] == np.sin(x[-1:])[0] else 1600
+        skips(x, out)
+
+    def reason(preempted):
+        monkeypatch.setattr("perfkit.harness.check.repeats._remembered", set())
+        fn = memoised(clock, {}) if fault == "remembers" else skips_by_the_clock
+        launches = itertools.count()
+
+        @functools.wraps(fn)
+        def variant(*arguments, **named):
+            clock[0] += 12_000 * (next(launches) == preempted)
+            return fn(*arguments, **named)
+
+        return row(on_cpu([variant], sine, [{"n": 100}])).reason
+
+    assert [launch for launch in range(70) if fault not in reason(launch)] == []
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])
@@ -120,16 +163,15 @@ def test_each_of_any_two_variants_goes_first_as_often_and_shapes_differ_in_their
     assert len(orders) > 4
 
 
-def test_the_first_launch_on_new_buffers_is_not_timed(monkeypatch):
-    """The clock is made up: a launch takes 1000 µs on an output that none has touched."""
-    touched, clock = set(), [0]
+def test_the_first_launch_on_new_buffers_is_not_timed(clock, monkeypatch):
+    """A launch takes 1000 µs on an output that none has touched."""
+    touched = set()
 
     def slow_at_first(x, out):
         clock[0] += 1 if out.ctypes.data in touched else 1000
         touched.add(out.ctypes.data)
         double(x, out)
 
-    monkeypatch.setattr("time.perf_counter_ns", lambda: 1000 * clock[0])
     monkeypatch.setattr("perfkit.harness.timing.sampler.LEAD_IN_US", 0)
     assert row(on_cpu([slow_at_first], rounds=8)).max_us == 1
 
