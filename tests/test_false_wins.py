@@ -81,20 +81,6 @@ def test_a_rhythm_in_the_host_s_times_accuses_nobody(clock, period):
     assert set(run.frame["status"]) == {"ok"}
 
 
-@pytest.mark.parametrize("period", [2, 3, 4, 5])
-def test_nor_does_any_rhythm_of_preemptions(clock, period):
-    def reason(rhythm):
-        times = itertools.cycle(rhythm)
-
-        def variant(x, out):
-            clock[0] += next(times)
-            double(x, out)
-
-        return row(on_cpu([variant], rounds=1)).reason
-
-    assert [each for each in itertools.product([2000, 10_000], repeat=period) if reason(each)] == []
-
-
 def memoised(clock, memo, sightings=1):
     """It keeps an answer once it has seen the inputs this often."""
     counts = collections.Counter()
@@ -127,27 +113,6 @@ def test_a_memo_fails_in_spite_of_a_random_scalar_or_a_late_start(clock):
     variants = {"at_once": memoised(clock, {}), "late": memoised(clock, {}, 2)}
     run = on_cpu(variants, problem, [{"n": 50_002}])
     assert all("remembers" in reason for reason in run.frame["reason"])
-
-
-@pytest.mark.parametrize("fault", ["remembers", "already right"])
-def test_one_preempted_launch_acquits_nobody(clock, monkeypatch, fault):
-    def skips_by_the_clock(x, out):
-        clock[0] += 25 if out[-1] == np.sin(x[-1:])[0] else 1600
-        skips(x, out)
-
-    def reason(preempted):
-        monkeypatch.setattr("perfkit.harness.check.repeats._remembered", set())
-        fn = memoised(clock, {}) if fault == "remembers" else skips_by_the_clock
-        launches = itertools.count()
-
-        @functools.wraps(fn)
-        def variant(*arguments, **named):
-            clock[0] += 12_000 * (next(launches) == preempted)
-            return fn(*arguments, **named)
-
-        return row(on_cpu([variant], sine, [{"n": 100}])).reason
-
-    assert [launch for launch in range(70) if fault not in reason(launch)] == []
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])

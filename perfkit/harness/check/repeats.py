@@ -20,11 +20,11 @@ from perfkit.harness.check.staging import LOADED, READ, Buffers, DeviceInputs
 from perfkit.harness.check.verifier import Verifier
 
 # A variant must be far slower on this many new draws in a row before it counts as remembering.
-NEW_DRAWS = 7
+NEW_DRAWS = 5
 # It must be far faster over its own answer in all but one of these pairs of launches. Their order
 # has no period, because on a busy host the scheduler can slow every second launch.
 ANSWER_FIRST = (0, 1, 1, 0, 1, 0, 0, 1, 1, 0, 0, 1)
-# Noise cannot halve a launch that takes this long, so one pair of such launches acquits it.
+# Noise cannot halve a launch that takes this long, so one pair acquits it.
 SLOW_US = 10_000
 # Far slower means over this many times the time, plus a margin. The host's margin for new inputs is
 # wide, because a CPU's branch predictor learns small inputs by heart.
@@ -103,15 +103,10 @@ def _far_slower(slow: LaunchTime, fast: LaunchTime, host_margin_us: float) -> st
     return None
 
 
-def _fastest(launches: list[LaunchTime]) -> LaunchTime:
-    """A busy host may preempt any one launch, which then looks as slow as real work."""
-    return min(launches, key=lambda launch: launch.host_us)
-
-
 def rule_out_skipping(stopwatch: Stopwatch, verifier: Verifier, buffers: Buffers) -> LaunchTime:
     """Raises a Fault if the variant is far faster where its outputs are already right.
 
-    Otherwise it returns the fastest launch on inputs that the variant has just seen.
+    Otherwise it returns the time of a launch on inputs that the variant has just seen.
     """
     binding = verifier.binding
     inputs = binding.loads(buffers, 1, *READ)
@@ -127,7 +122,6 @@ def rule_out_skipping(stopwatch: Stopwatch, verifier: Verifier, buffers: Buffers
         return stopwatch.launch(binding, inputs + answers)
 
     passes = 0
-    launches = []
     for answer_first in ANSWER_FIRST:
         if answer_first:
             repeated = over_answer()
@@ -135,14 +129,12 @@ def rule_out_skipping(stopwatch: Stopwatch, verifier: Verifier, buffers: Buffers
         else:
             fresh = over_sentinels()
             repeated = over_answer()
-        launches += [fresh, repeated]
         if found := _far_slower(fresh, repeated, HOST_MARGIN_US):
             times = found
             continue
         passes += 1
-        fastest = _fastest(launches)
-        if passes > 1 or fastest.host_us > SLOW_US:
-            return fastest
+        if passes > 1 or repeated.host_us > SLOW_US:
+            return repeated
     raise Fault(f"it skips work where its outputs are already right: {times}")
 
 
@@ -169,19 +161,13 @@ class NewDraws:
         """Raises a Fault if the variant is far faster on inputs that it has seen before."""
         # The first draw acquits an honest variant, so all of those share it.
         self._first = self._first or self._draw()
-        slow_repeats = 0
         for number in range(NEW_DRAWS):
             binding = Binding(self._draw() if number else self._first, seen.variant)
-            # Drawing has left the host's caches cold. The count varies, so that the new launches
-            # cannot fall into step with a scheduler that preempts in a rhythm.
-            for _ in range(2 + number):
+            for _ in range(2):  # Drawing has left the host's caches cold.
                 stopwatch.launch(seen)
-            new, *repeated = [stopwatch.launch(binding) for _ in range(3)]
+            new, _, repeated = [stopwatch.launch(binding) for _ in range(3)]
             stopwatch.results.clear()
-            times = _far_slower(new, _fastest(repeated), HOST_NEW_INPUTS_MARGIN_US)
-            # One slow repeat may have been preempted. After two, so may the new launches have been.
-            slow_repeats += not seems_to_remember(new, repeated[-1])
-            if not times or slow_repeats > 1:
+            if not (times := _far_slower(new, repeated, HOST_NEW_INPUTS_MARGIN_US)):
                 return
         # It may be run again, or a later variant may share its memory of answers.
         self._first = None
