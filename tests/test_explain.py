@@ -12,7 +12,7 @@ import pytest
 from toys import ROOT, double, made_up, on_cpu
 
 import perfkit as pk
-from perfkit.harness import children, counting, pickling
+from perfkit.harness import children, counting, pickling, profiler_children
 from perfkit.profile import names, ncu, ncu_reader
 from perfkit.profile.occupancy import Multiprocessor, occupancy
 from perfkit.spec import Options
@@ -247,7 +247,7 @@ def test_ncu_leaves_the_clocks_alone_and_its_refusals_say_what_to_do(tmp_path):
 def test_an_ncu_that_refuses_or_hangs_gives_a_reason(script, words, tmp_path, monkeypatch):
     (program := tmp_path / "ncu").write_text(f"#!/bin/sh\n{script}\n")
     program.chmod(0o755)
-    monkeypatch.setattr(counting, "GRACE_S", 0)
+    monkeypatch.setattr(profiler_children, "GRACE_S", 0)
     deadline = time.monotonic() + 1
     with counting.Counting(program, b"", "p", Options(), deadline).started() as count:
         assert words in count({"row": ["k"]})["row"]

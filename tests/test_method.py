@@ -9,7 +9,7 @@ from perfkit.device import tensor_roof, utility_kernels
 from perfkit.fingerprint import syntax, trace
 from perfkit.harness.method import METHOD_VERSION
 
-ACCEPTED = "6e679b7bd0399701"
+ACCEPTED = "177e13d39c527eb0"
 # Whole folders are listed, so that a new or renamed module in them cannot be missed.
 MEASURING = ["dtypes.py", "spec/tolerance.py", "spec/options.py", "driver", "device", "harness"]
 MEASURING += ["lang/*.py", "arrays.py", "frontends/modules.py", "frontends/positional.py"]

@@ -6,7 +6,6 @@ import pickle
 import re
 import subprocess
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from perfkit import files
 from perfkit.errors import Error
 from perfkit.harness import children, profiled_launches
 from perfkit.harness.profiled_launches import Row
+from perfkit.harness.profiler_children import NO_TIME, ProfilerChildren
 from perfkit.profile import names, ncu
 from perfkit.runs.records import TracedLaunch
 from perfkit.spec import Explain, Options
@@ -29,32 +29,13 @@ FIRST_LAUNCHES = 6
 MAX_KERNELS = 4
 # Counters say little of kernels that are as short as this.
 SHORT_US = 4
-# After its budget, a child has this long to finish the variant that it is on.
-GRACE_S = 20
 # ncu launches a kernel many times, so a variant has this many times its usual limit.
 REPLAY_FACTOR = 5
-# A child that stops at one variant is started again for the others, this often in a sweep.
-MAX_RESTARTS = 3
-NO_TIME = "the pass ran out of time; raise pk.Explain(budget_s=)"
 MISMATCH = "ncu saw other kernels than the trace did"
+NO_REPORT = "ncu left no report"
 # A row's result is its profiled launches, or the reason that there are none.
 Results = dict[Row, list[dict[str, Any]] | str]
 Plan = Mapping[Row, Sequence[str]]
-
-
-def in_child(
-    task: Callable[..., None], timeout: float, deadline: float, launcher: Sequence[str] = ()
-) -> children.Outcome:
-    """`task` still takes a deadline by the wall clock, which a parent and its child share."""
-    job = functools.partial(task, time.time() + deadline - time.monotonic())
-    return children.run(job, timeout, launcher, deadline + GRACE_S)
-
-
-def why_unreached(outcome: children.Outcome, deadline: float) -> str:
-    if time.monotonic() > deadline:
-        return NO_TIME
-    ending = outcome.error or outcome.death
-    return f"the child process stopped at {outcome.variant or 'its start'}: {ending}"
 
 
 class Counting:
@@ -68,22 +49,20 @@ class Counting:
         self._problem = problem
         self._options = options
         self._settings = options.explain or Explain()
-        self._deadline = deadline
+        self._children = ProfilerChildren(REPLAY_FACTOR * options.timeout, deadline)
         self.unknown: list[str] = []
-        self._restarts = 0
 
     @contextmanager
     def started(self, symbols: Sequence[str] = ()) -> Iterator[Callable[[Plan], Results]]:
         """Starts ncu, whose start is slow. What it yields takes each row's symbols, and counts."""
         known = [each for each in self._settings.metrics if each not in self.unknown]
         metrics = [each for each in [*ncu.METRICS, *known] if each not in self.unknown]
-        timeout = REPLAY_FACTOR * self._options.timeout
         cold = "cold" in self._options.modes
         with tempfile.TemporaryDirectory(prefix="perfkit-") as name, ThreadPoolExecutor(1) as pool:
             report, plan_file = Path(name) / "report.ncu-rep", Path(name) / "plan"
             launcher = ncu.command(self._program, report, metrics, cold, symbols, FIRST_LAUNCHES)
             task = functools.partial(profiled_launches.profile, self._sweep, plan_file)
-            child = pool.submit(in_child, task, timeout, self._deadline, launcher)
+            child = pool.submit(self._children.run, task, launcher)
 
             def count(plan: Plan) -> Results:
                 files.replace(plan_file, pickle.dumps(list(plan)))
@@ -94,7 +73,8 @@ class Counting:
                         return again(plan)
                 results = self._results(plan, outcome, report, known) if plan else {}
                 if rest := {row: own for row, own in plan.items() if row not in results}:
-                    self._restarts += 1
+                    if reason := self._children.why_no_restart(outcome):
+                        return dict.fromkeys(rest, reason) | results
                     with self.started(symbols) as again:
                         results |= again(rest)
                 return results
@@ -105,7 +85,7 @@ class Counting:
                 files.replace(plan_file, pickle.dumps([]))
 
     def of_many_launches(self, row: Row, kernels: Sequence[TracedLaunch]) -> Results:
-        if time.monotonic() > self._deadline:
+        if self._children.is_late:
             return {row: NO_TIME}
         symbols = costliest(kernels)
         with self.started(symbols) as count:
@@ -115,7 +95,7 @@ class Counting:
         self, plan: Plan, outcome: children.Outcome, report: Path, metrics: Sequence[str]
     ) -> Results:
         """The rows up to the first that went wrong. Those that it leaves out need another run."""
-        failure = ncu.why_failed(outcome.log) or why_unreached(outcome, self._deadline)
+        failure = ncu.why_failed(outcome.log) or self._children.why_stopped(outcome) or NO_REPORT
         errors = dict(outcome.items)
         launches = None
         if report.exists():
@@ -125,8 +105,7 @@ class Counting:
             except (Error, subprocess.TimeoutExpired) as error:
                 failure = str(error)
         results = attributed(plan, launches, errors, failure)
-        is_hopeless = failure in (ncu.PERMIT, NO_TIME) or not outcome.variant or not results
-        if is_hopeless or self._restarts >= MAX_RESTARTS:
+        if failure == ncu.PERMIT or not outcome.variant or not results:
             return dict.fromkeys(plan, failure) | results
         return results
 

@@ -16,6 +16,7 @@ from perfkit.device.base import Device
 from perfkit.harness import counting, isolation, profiled_launches
 from perfkit.harness.counting import Counting, Plan, Results
 from perfkit.harness.profiled_launches import Row
+from perfkit.harness.profiler_children import NO_TIME, ProfilerChildren
 from perfkit.harness.recorder import Recorder
 from perfkit.profile import names, ncu
 from perfkit.runs.entries import Entry, entries_of
@@ -91,27 +92,12 @@ class Explaining:
     def _lacks_counters(self, rows: Sequence[Row], reason: str) -> None:
         self._give_up(rows, f"there are no counters, since {reason}")
 
-    def _traced(self, rows: list[Row]) -> dict[Row, list[TracedLaunch] | str]:
-        """Each row's launches, or why it has none. A variant that ends its child costs no other."""
-        results: dict[Row, Any] = {}
-        for restart in range(counting.MAX_RESTARTS + 1):
-            task = functools.partial(profiled_launches.trace, self._packed, rows)
-            outcome = counting.in_child(task, self._options.timeout, self._deadline)
-            results |= {rows[at]: result for at, result in outcome.items}
-            if not (rows := rows[len(outcome.items) :]):
-                break
-            reason = counting.why_unreached(outcome, self._deadline)
-            results[rows[0]] = reason
-            is_last = restart == counting.MAX_RESTARTS or reason == counting.NO_TIME
-            if not (rows := rows[1:]) or is_last or not outcome.variant:
-                return results | dict.fromkeys(rows, reason)
-        return results
-
     def _trace(
         self, rows: list[Row], entries: Mapping[str, Entry]
     ) -> dict[Row, list[TracedLaunch]]:
         traces = {}
-        for row, launches in self._traced(rows).items():
+        results = traced(self._packed, rows, self._options.timeout, self._deadline)
+        for row, launches in results.items():
             if isinstance(launches, str):
                 self._give_up([row], f"it was not traced: {launches}")
                 continue
@@ -175,6 +161,24 @@ class Explaining:
             )
         name = "" if "ipykernel_" in file or file.startswith("<") else Path(file).name
         return SourceLine(file=name, line=line, code=linecache.getline(file, line).strip())
+
+
+def traced(
+    sweep: bytes, rows: list[Row], timeout: float, deadline: float
+) -> dict[Row, list[TracedLaunch] | str]:
+    """Each row's launches, or why it has none. A variant that ends its child costs no other."""
+    results: dict[Row, list[TracedLaunch] | str] = {}
+    tracers = ProfilerChildren(timeout, deadline)
+    while rows:
+        outcome = tracers.run(functools.partial(profiled_launches.trace, sweep, rows))
+        results |= {rows[at]: result for at, result in outcome.items}
+        if unfinished := rows[len(outcome.items) :]:
+            # A child that returns early has passed its deadline.
+            results[unfinished[0]] = tracers.why_stopped(outcome) or NO_TIME
+        rows = unfinished[1:]
+        if rows and (reason := tracers.why_no_restart(outcome)):
+            return results | dict.fromkeys(rows, reason)
+    return results
 
 
 def _adopt_local_memory(launches: list[TracedLaunch], timed: Sequence[Any]) -> bool:

@@ -1,6 +1,7 @@
 """Tracing, counters and tuning on a card. Counters need the card to themselves."""
 
 import functools
+import os
 import threading
 
 import numpy as np
@@ -144,6 +145,20 @@ def test_without_ncu_the_trace_still_gives_kernels_and_findings(monkeypatch):
     assert (
         ncu.INSTALL in (text := run.section.why().text) and "For locked, it cannot be sent" in text
     )
+
+
+def test_a_variant_that_ends_the_tracing_child_costs_no_other():
+    parent = os.getpid()
+
+    def exits(x, out, stream):
+        if os.getpid() != parent:
+            os._exit(3)
+        by_numba(x, out, stream)
+
+    why = pk.Explain(counters=False)
+    run = pk.compare(doubling, [exits, cpp("plain")], SHAPE, explain=why, **QUICK)
+    assert run.kernels["variant"].tolist() == ["plain"]
+    assert "stopped at exits: its process exited with code 3" in run.section.why().text
 
 
 def test_ranks_that_wait_for_each_other_are_traced_and_never_replayed():

@@ -19,6 +19,7 @@ from perfkit.harness.case_log import CaseLog
 from perfkit.harness.check.gate import CheckedVariant
 from perfkit.harness.check.judge import Fault
 from perfkit.harness.check.staging import LOADED, Buffers
+from perfkit.harness.timing import rotation
 from perfkit.harness.timing.kept_arrays import device_extent, kept_arrays
 from perfkit.harness.timing.sampler import Sampler, Series, WaitsOnHost
 from perfkit.runs.records import ConditionsRecord, KeptRecord, SeriesRecord
@@ -30,8 +31,6 @@ LAUNCHES = 64
 HELD_LAUNCHES = 32
 # A slow kernel gets fewer launches in a sample, so that a sample takes at most about this long.
 SAMPLE_US = 4500
-# `cold` rotates over this many times the size of L2.
-COLD_FACTOR = 4
 # A launch that is slower than this does not notice whether its buffers are new.
 FIRST_TOUCH_US = 100_000
 # Kept arrays matter from this size on, and from this share of the case's bytes.
@@ -86,7 +85,7 @@ class Rounds:
     def _cold_copies(self, variants: Sequence[CheckedVariant], fewest_bytes: int) -> int:
         operands = [operand for each in variants for operand in each.binding.operands.values()]
         one_copy = sum({operand.key: operand.layout.size for operand in operands}.values())
-        wanted = math.ceil(COLD_FACTOR * self._device.card.cache_bytes / max(fewest_bytes, 1))
+        wanted = rotation.cold_copies(self._device, fewest_bytes)
         # Two blocks' buffers exist at once, and results may take as much again.
         room = self._device.free_bytes() // (4 * max(one_copy, 1))
         return max(min(wanted, room, LAUNCHES), 1)
@@ -240,5 +239,4 @@ class Rounds:
 
 
 def _fitting(variant: CheckedVariant) -> int:
-    """The launches that fit into a sample. A power of two gives similar variants the same count."""
-    return int(2 ** int(math.log2(max(SAMPLE_US / variant.device_us, 1))))
+    return rotation.fitting_launches(SAMPLE_US, variant.device_us)

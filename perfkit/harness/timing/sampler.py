@@ -13,6 +13,7 @@ from perfkit.harness.check.judge import Fault
 from perfkit.harness.check.staging import RESTORED, Buffers
 from perfkit.harness.check.verifier import Checks
 from perfkit.harness.timing.kept_arrays import device_extent
+from perfkit.harness.timing.rotation import Rotation
 from perfkit.spec import Clock, Mode
 
 # A launch that is slower than this gains nothing from an untimed one ahead of it.
@@ -53,14 +54,12 @@ class Sampler:
         self._device = binding.device
         self._graph: Graph | None = None
         self._verified = 0
-        # A result lives until its copy's next launch, so that results rotate as buffers do.
-        self._results: list[object] = [None] * series.copies
         self._resets = np.array(binding.loads(buffers, series.copies, *RESTORED), np.int64)
         self._checks: dict[tuple[bool, int | None], Checks] = {}
         with self._device.using(binding.variant.library):
-            calls = binding.calls(buffers, series.copies)
-            copies = [launch % series.copies for launch in range(series.launches)]
-            self._schedule = [(copy, calls[copy]) for copy in copies]
+            rotation = Rotation(binding, buffers, series.copies, series.launches)
+            self._launch = rotation.launch
+            self._results = rotation.results
             if series.in_graph:
                 self._capture()
             elif binding.variant.library == "torch" and series.copies > 1:
@@ -89,20 +88,6 @@ class Sampler:
         except BaseException:
             self.close()
             raise
-
-    def _launch(self, count: int | None = None) -> None:
-        results = self._results
-        ranks = self._binding.case.problem.ranks
-        schedule = self._schedule if count is None else self._schedule[:count]
-        if ranks == 1:  # This spares the host's clock the cost of a context manager.
-            for copy, call in schedule:
-                results[copy] = None
-                results[copy] = call()
-            return
-        with self._device.forked(ranks):
-            for copy, call in schedule:
-                results[copy] = None
-                results[copy] = call()
 
     def sample(self) -> float:
         """Returns the microseconds of one launch. It raises a Fault if the answer was wrong."""

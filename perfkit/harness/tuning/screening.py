@@ -18,7 +18,7 @@ from perfkit.harness.check.case import Case
 from perfkit.harness.check.staging import Buffers, DeviceInputs
 from perfkit.harness.devices import why_skipped
 from perfkit.harness.exceptions import explained, lacking_resource
-from perfkit.harness.timing.rounds import COLD_FACTOR
+from perfkit.harness.timing.rotation import Rotation, cold_copies, fitting_launches
 from perfkit.harness.tuning.ahead import compile_ahead
 from perfkit.spec import GPU_MODES, Options, Shape, Variant
 
@@ -51,23 +51,22 @@ class _Timer:
         self._graph: Graph | None = None
         with device.using(binding.variant.library):
             binding.load_all(buffers, buffers.copies)
-            self._calls = binding.calls(buffers, buffers.copies)
+            self._rotation = Rotation(binding, buffers, buffers.copies, LAUNCHES)
             self._launches = 1
             device.time_host(self._launch)  # This compiles it, if nothing has yet.
-            fitting = SAMPLE_US / device.time_host(self._launch)
-            self._launches = min(2 ** int(math.log2(max(fitting, 1))), LAUNCHES)
+            fitting = fitting_launches(SAMPLE_US, device.time_host(self._launch))
+            self._launches = min(fitting, LAUNCHES)
             if device.clocks and set(options.modes) & set(GPU_MODES):
                 with contextlib.suppress(CaptureError):
                     self._graph = device.clocks.capture(self._launch, binding.variant.library)
                     self._graph()
 
     def _launch(self) -> None:
-        results: list[object] = [None] * len(self._calls)  # Results rotate, as the buffers do.
-        with self._device.forked(self._binding.case.problem.ranks):
-            for at in range(self._launches):
-                copy = at % len(self._calls)
-                results[copy] = None
-                results[copy] = self._calls[copy]()
+        try:
+            self._rotation.launch(self._launches)
+        finally:  # Nothing judges the results, and many configurations may be ready at once.
+            results = self._rotation.results
+            results[:] = [None] * len(results)
 
     def sample(self) -> float:
         clocks = self._device.clocks
@@ -98,10 +97,8 @@ class Screen:
         _ = case.outputs  # This runs the reference, whose errors are no configuration's.
         copies = 1
         if device.clocks and "cold" in options.modes:
-            wanted = math.ceil(COLD_FACTOR * device.card.cache_bytes / max(case.bytes, 1))
-            copies = min(
-                wanted, LAUNCHES, max(device.free_bytes() // (8 * case.input_bytes + 1), 1)
-            )
+            room = max(device.free_bytes() // (8 * case.input_bytes + 1), 1)
+            copies = min(cold_copies(device, case.bytes), LAUNCHES, room)
         self._buffers = Buffers(device, copies)
 
     def first_times(self, variants: Sequence[Variant], deadline: float) -> Iterator[Result]:
