@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 from html.parser import HTMLParser
 
 import mistune
@@ -80,6 +81,32 @@ def test_require(run):
         made_up({1: {"base": 20, "new": "bad"}}).require("new")
     with pytest.raises(pk.Error, match="no speedup"):
         made_up({1: {"base": "bad", "new": 20}}).require("new", faster_by=1)
+
+
+def test_require_trusts_no_interval_of_a_few_rounds():
+    records = made_up({1: {"base": 20, "new": 10}}).records
+
+    def with_blocks(count):
+        return pk.Run([each for each in records if each.get("block", 0) < count])
+
+    with_blocks(4).require("new", faster_by=1.5)
+    with_blocks(3).require("new")
+    with pytest.raises(pk.Error, match="needs at least 4 rounds"):
+        with_blocks(3).require("new", faster_by=1.5)
+
+
+def test_a_kernel_that_is_wrong_at_one_shape_hides_no_loss_at_another():
+    times = {1: {"right": 20, "risky": 5, "lib": 10}, 2: {"right": 20, "risky": "bad", "lib": 30}}
+    run = made_up(times, roles={"lib": "peer"})
+    assert run.versus(["right", "risky"], "lib").frame["variant"].tolist() == ["right", "right"]
+    assert "n=1, the best kernel, right, is behind lib" in run.section.losses().text
+    assert run.versus("risky", "lib").geomean == pytest.approx(2, 0.01)
+    assert run.versus("right", ["risky", "lib"]).frame["other"].tolist() == ["risky", "lib"]
+
+
+def test_a_missing_value_is_a_dash_whatever_its_type():
+    tables = [pk.report.table([{"n": value, "m": 1}]).text for value in (pd.NA, math.nan, None)]
+    assert len(set(tables)) == 1 and pk.report.number(pd.NA) == pk.report.number(None)
 
 
 def test_select_can_change_the_baseline(run):

@@ -81,7 +81,7 @@ def joined(blocks: Iterable[Block]) -> Block:
 
 def number(value: Any, unit: str = "") -> str:
     """Three significant digits, or a whole number, or a dash where there is no value."""
-    if value is None or math.isnan(value):
+    if value is None or value is pd.NA or math.isnan(value):
         return NOTHING
     if isinstance(value, numbers.Integral) or 99.95 <= abs(value) < 1e15:
         return f"{value:,.0f}{unit}"
@@ -163,7 +163,8 @@ def fold(title: str, inside: Displayable) -> Block:
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return number(value) if value is None or isinstance(value, numbers.Real) else _line(value)
+    is_number = value is None or value is pd.NA or isinstance(value, numbers.Real)
+    return number(value) if is_number else _line(value)
 
 
 def table(rows: pd.DataFrame | Iterable[Mapping[str, object]], group: int = 0) -> Block:

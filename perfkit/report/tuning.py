@@ -126,9 +126,9 @@ def _rough_times(run: RunData) -> pd.DataFrame:
     screened = {(e.problem, e.text, k): us for e in run.entries for k, us in e.screening.items()}
     keys = zip(rows["problem"], rows["shape"], rows["variant"], strict=True)
     rough = pd.Series([screened.get(key, np.nan) for key in keys], rows.index, float)
-    failed = rows[rows["status"] == "failed"]["variant"]
+    failed = (rows["status"] == "failed").groupby([rows["problem"], rows["variant"]])
     rows = rows.assign(rough_us=rough.fillna(rows["median_us"]))
-    return rows[~rows["variant"].isin(failed)].dropna(subset=["rough_us"])
+    return rows[~failed.transform("any")].dropna(subset=["rough_us"])
 
 
 def parameters(run: RunData) -> Figure:

@@ -29,6 +29,7 @@ from perfkit.runs.schema import kind_of
 from perfkit.runs.versus import Versus, versus
 from perfkit.runs.wide import wide
 from perfkit.spec import MODES, Mode, Role, shape_text
+from perfkit.stats import FEWEST_BLOCKS
 
 Names = str | Iterable[str]
 R = TypeVar("R", bound=Record)
@@ -280,6 +281,8 @@ class RunData:
                 row = versus([entry], [variant], [other], mode).worst
                 if entry.variants[variant]["role"] == "probe" or pd.isna(row["speedup"]):
                     unmet.append(f"it has no speedup over {other!r} at {where}")
+                elif entry.shared_blocks(variant, other, row["mode"]) < FEWEST_BLOCKS:
+                    unmet.append(f"a speedup at {where} needs at least {FEWEST_BLOCKS} rounds")
                 elif not row["speedup_low"] >= faster_by:
                     interval = f"{row['speedup_low']:.3f} to {row['speedup_high']:.3f}"
                     unmet.append(

@@ -183,6 +183,11 @@ class Entry:
                 return ours, theirs
         return None
 
+    def shared_blocks(self, variant: str, other: str, mode: Mode) -> int:
+        """The number of blocks in which both were timed."""
+        pair = self.paired(variant, other, mode)
+        return len(pair[0].blocks.keys() & pair[1].blocks.keys()) if pair else 0
+
     def ratio(self, variant: str, other: str, mode: Mode) -> stats.Ratio | None:
         """How many times faster `variant` is than `other`.
 

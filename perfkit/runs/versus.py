@@ -1,7 +1,7 @@
 """Two variants, or the best of two groups, set against each other shape by shape."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -71,14 +71,18 @@ def interval_text(row: pd.Series) -> str:
 
 
 def versus(
-    entries: Iterable[Entry], ours: Sequence[str], theirs: Sequence[str], mode: Mode | None
+    entries: Sequence[Entry], ours: Sequence[str], theirs: Sequence[str], mode: Mode | None
 ) -> Versus:
     rows: dict[str, dict[str, object]] = {}
     missing: dict[str, None] = {}
     emulated = False
+    wrong: dict[str, set[str]] = {entry.problem: set() for entry in entries}
+    for entry in entries:
+        wrong[entry.problem] |= {k for k, gate in entry.gates.items() if gate["status"] == "failed"}
     for entry in entries:
         if set(ours) & set(entry.variants) and set(theirs) & set(entry.variants):
-            found = (_pair(entry, ours, theirs, m) for m in ([mode] if mode else HEADLINE_MODES))
+            modes = [mode] if mode else HEADLINE_MODES
+            found = (_pair(entry, ours, theirs, each, wrong[entry.problem]) for each in modes)
             if row := next(filter(None, found), None):
                 rows[entry.title] = row
                 emulated = emulated or entry.emulated
@@ -88,10 +92,12 @@ def versus(
     return Versus(frame, [case for case in missing if case not in rows], emulated)
 
 
-def _fastest(entry: Entry, names: Sequence[str], mode: Mode) -> tuple[float, str] | None:
-    """A suspect variant counts only if there is no other."""
+def _fastest(
+    entry: Entry, names: Sequence[str], mode: Mode, wrong: Collection[str] = ()
+) -> tuple[float, str] | None:
+    """A variant that is suspect, or `wrong` at another shape, counts only if there is no other."""
     times = [
-        (entry.is_suspect(name, mode), timed.median_us, name)
+        (name in wrong or entry.is_suspect(name, mode), timed.median_us, name)
         for name in names
         if (timed := entry.timed(name, mode))
     ]
@@ -99,9 +105,10 @@ def _fastest(entry: Entry, names: Sequence[str], mode: Mode) -> tuple[float, str
 
 
 def _pair(
-    entry: Entry, ours: Sequence[str], theirs: Sequence[str], mode: Mode
+    entry: Entry, ours: Sequence[str], theirs: Sequence[str], mode: Mode, wrong: Collection[str]
 ) -> dict[str, object] | None:
-    first = _fastest(entry, ours, mode)
+    """A rival counts wherever it is right, so that a failure of its own flatters nobody."""
+    first = _fastest(entry, ours, mode, wrong)
     second = _fastest(entry, theirs, mode)
     if not (first and second and (ratio := entry.ratio(first[1], second[1], mode))):
         return None
