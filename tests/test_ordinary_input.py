@@ -177,3 +177,15 @@ def test_an_interrupted_report_names_its_draft_in_one_line(tmp_path):
     assert told.splitlines()[-1].endswith(f"is kept in {draft.relative_to(tmp_path)}.")
     with pytest.warns(UserWarning, match="cut off"):
         assert "ok" in set(pk.load(draft).frame["status"])
+
+
+def test_a_tuple_that_is_given_as_its_default_is_no_change():
+    defaults = {"tile": (1, 2), "cases": [("a", 1)], "by_name": {"a": (1, 2)}}
+    given = {"tile": "1, 2", "cases": "[(a, 1)]", "by_name": "{a: [1, 2]}"}
+    assert parameters.changed(given, defaults) == {}
+    assert parameters.changed({"tile": "2, 1"}, defaults) == {"tile": [2, 1]}
+
+
+def test_keys_that_would_reach_the_notebook_as_text_are_refused():
+    with pytest.raises(pk.UsageError, match="papermill passes keys as text"):
+        parameters.changed({"tiles": "{4: 16}"}, {"tiles": {4: 8}})

@@ -90,6 +90,16 @@ def test_a_replay_gives_the_bytes_of_the_live_report(project, capsys):
     assert pk.load(project / "data/cpu/toy.jsonl").info["parameters"]["sizes"] == [8, 16]
 
 
+def test_a_study_that_finds_a_recording_of_other_code_is_not_called_current(project, capfd):
+    replays = MEASURE.replace('"toy", rounds', '"all_reduce", rounds').replace(
+        ', fallback="cpu"', ""
+    )
+    write_notebook(project, replays, name="all_reduce")
+    main(["report", "all_reduce"])
+    index = (project / "build/reports/README.md").read_text()
+    assert "stale" in index and "current" not in index
+
+
 @pytest.mark.parametrize(("change", "times"), [("sizes=16,32", 1), ("factor=3", 0)])
 def test_parameters_that_the_recording_lacks(project, capfd, change, times):
     before = contents(project / "reports")

@@ -28,8 +28,8 @@ THOUSANDS = re.compile(r"(?<![\w.])[1-9]\d{0,2}(,\d{3})+(?![\w.])")
 ROUND = 128
 
 
-class Ambiguous(ValueError):
-    """A value could be read in two ways. The message names both."""
+class Unusable(ValueError):
+    """A value is of the right type, but is ambiguous or cannot be passed. The message says why."""
 
 
 def _as_text(source: str | bytes) -> Any:
@@ -73,14 +73,21 @@ def changed(given: Mapping[str, object], defaults: Mapping[str, object]) -> dict
     for name in (name for name in given if name in defaults):
         try:
             values[name] = _like(defaults[name], given[name])
-        except Ambiguous as error:
+        except Unusable as error:
             raise UsageError(f"In {name}, {error}") from None
         except (KeyError, TypeError, ValueError, OverflowError, yaml.YAMLError):
             example = f"{defaults[name]!r:.80}"
             raise UsageError(
                 f"{name} takes a value like {example}, not {given[name]!r:.200}."
             ) from None
-    return {name: value for name, value in values.items() if value != defaults[name]}
+    return {name: value for name, value in values.items() if value != _listed(defaults[name])}
+
+
+def _listed(value: object) -> object:
+    """The value with lists in place of its tuples, as `_like` gives them."""
+    if isinstance(value, dict):
+        return {key: _listed(item) for key, item in value.items()}
+    return [_listed(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _like(default: object, value: Any) -> object:
@@ -93,6 +100,8 @@ def _like(default: object, value: Any) -> object:
     if isinstance(default, dict):
         value = _as_text(value) if isinstance(value, str) else value
         example = next(iter(default.values()), None)
+        if not all(isinstance(key, str) for key in default):
+            raise Unusable("the default needs keys of text, because papermill passes keys as text.")
         return {key: _like(default.get(key, example), item) for key, item in dict.items(value)}
     if default is None:
         text = value.strip() if isinstance(value, str) else ""
@@ -129,7 +138,7 @@ def _check_commas(text: str) -> None:
         return
     advice = f"Write {whole} for one, or put a space after each comma."
     if has_leading_zero or int(whole) % ROUND == 0:
-        raise Ambiguous(f"{text} could be one number or several. {advice}")
+        raise Unusable(f"{text} could be one number or several. {advice}")
     warnings.warn(f"{text} is read as {len(parts)} numbers. {advice}", stacklevel=2)
 
 

@@ -123,6 +123,7 @@ class Task:
             command += ["-p", f"{key}={value}"]
         return RunConfiguration(
             record_to=str(draft),
+            doubts_to=doubts_to,  # A study that cannot measure may yet find a recording.
             quick=self.quick,
             explain=self.explain,
             piped=not sys.stderr.isatty(),
