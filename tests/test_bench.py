@@ -297,6 +297,43 @@ def test_modules_run_without_autograd_too(device, context):
     assert case(run)["flops"] == 2 * 16 * 8 * 8
 
 
+def settings_of_torch():
+    cuda = torch.backends.cuda
+    return [
+        torch.get_default_dtype(),
+        torch.get_default_device().type,
+        *((torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")),
+        (cuda.flash_sdp_enabled(), cuda.math_sdp_enabled()),
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        torch.backends.cudnn.deterministic,
+    ]
+
+
+@pytest.fixture
+def unusual_settings():
+    def switch(is_on):
+        torch.set_default_dtype(torch.bfloat16 if is_on else torch.float32)
+        torch.backends.cudnn.deterministic = is_on
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = not is_on
+
+    switch(True)
+    yield
+    switch(False)
+
+
+def test_a_child_measures_under_the_settings_of_its_parent(device, unusual_settings):
+    math_only = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
+    with torch.device(PLACES[device]), torch.autocast(PLACES[device], torch.float16), math_only:
+        wanted = settings_of_torch()
+
+        def checks(x):
+            assert settings_of_torch() == wanted
+            return x.neg()
+
+        run = bench(device, [checks], lambda: torch.randn(1000), reference=torch.neg, isolate=True)
+    assert outcomes(run) == ["ok"] and case(run)["bytes"] == 4000
+
+
 def test_isolation_takes_modules_along(device):
     run = bench(
         device, alike(lambda: nn.Linear(4, 4), device, 1), lambda: torch.randn(3, 4), isolate=True

@@ -1,6 +1,8 @@
 """`pk.from_git`, and the CI page that shows it."""
 
+import functools
 import os
+import pickle
 import subprocess
 import sys
 
@@ -11,6 +13,7 @@ from test_docs import blocks
 from toys import ROOT, on_cpu
 
 import perfkit as pk
+from perfkit.harness import children, pickling
 
 KERNELS = """
 import dataclasses
@@ -101,6 +104,37 @@ def test_a_moved_branch_is_loaded_anew_and_has_another_fingerprint(repository):
     assert (first(1), second(1)) == (2, 320)
     found = [on_cpu([each]).entries[0].variants["scaled@main"] for each in (first, second)]
     assert found[0]["fingerprint"] != found[1]["fingerprint"]
+
+
+CUDA = """
+import perfkit as pk
+from mylib import constants
+
+SOURCE = "__global__ void fill(float* out) { out[threadIdx.x] = STEP; }"
+
+def blocks(n):
+    return constants.FACTOR * n
+
+fill = pk.cuda_kernel(SOURCE, "fill", grid=blocks, block=32, defines={"STEP": 1})
+"""
+
+
+def send_blocks(packed, channel):
+    channel.send(pickle.loads(packed).fn.grid(n=1))
+
+
+def test_a_cuda_kernel_of_a_revision_is_swept_and_sent_like_any_other(repository):
+    write(next(repository.glob("**/mylib")), {"cpp.py": CUDA})
+    git(repository, "add", "*cpp.py")
+    git(repository, "commit", "-qm", "Add a kernel of CUDA C++")
+    from mylib.cpp import fill
+
+    old = pk.from_git("main", "mylib.cpp:fill")
+    swept = pk.grid(old, STEP=[2, 4])
+    assert [each.kernels(n=1)[0].defines for each in swept] == [{"STEP": "2"}, {"STEP": "4"}]
+    assert on_cpu([old]).frame["status"].tolist() == ["skipped"]
+    task = functools.partial(send_blocks, pickling.dumps(swept[0]))
+    assert (fill.fn.grid(n=1), children.run(task, 60).items) == (3, [2])
 
 
 def test_torch_compile_sees_the_old_version(repository):

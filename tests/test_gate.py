@@ -15,6 +15,7 @@ from toys import double, doubling, normal, on_cpu, row
 
 import perfkit as pk
 from perfkit.harness.check.float64_copies import float64_copy, reusing_memory
+from perfkit.harness.timing.rounds import Rounds
 from perfkit.kernels import softmax
 from perfkit.selftest import sums
 
@@ -177,6 +178,17 @@ def test_right_at_the_gate_and_wrong_while_timed(lapse):
     run = on_cpu([double, tires], rounds=16)
     assert "while it was timed" in row(run, "tires").reason
     assert set(run.samples["variant"]) == {"double"} and row(run, "double").samples == 16
+
+
+def test_an_exception_while_it_is_timed_names_its_line(monkeypatch):
+    timing = []
+    monkeypatch.setattr(Rounds, "run", lambda self, run=Rounds.run: timing.append(1) or run(self))
+
+    def late(x):
+        assert not timing
+        return x + x
+
+    assert f"(in late, line {late.__code__.co_firstlineno + 1})" in row(on_cpu([late])).reason
 
 
 def test_work_left_running():

@@ -1,12 +1,17 @@
 """`perfkit bench`, on tasks in KernelBench's convention."""
 
+import functools
+import pickle
 import re
+from pathlib import Path
 
 import pytest
 from torch_checks import torch
 
 import perfkit as pk
 from perfkit.cli import main
+from perfkit.frontends.scripts import Scripts
+from perfkit.harness import children, pickling
 
 TASK = """
 import torch
@@ -97,6 +102,44 @@ def test_a_solution_that_does_not_load_is_wrong_and_the_others_are_judged(capsys
     assert main(["bench", write("task.py"), broken, write("Model.py"), *flags]) == 1
     assert (statuses()["broken"], statuses()["Model.py"]) == ("failed", "ok")
     assert "loading it raised ModuleNotFoundError" in capsys.readouterr().out
+
+
+def with_helper(folder, helper, body, imports_late=False):
+    """A solution whose forward calls `apply` of a module beside it."""
+    path = Path(folder, *helper.split(".")).with_suffix(".py")
+    path.parent.mkdir(parents=True)
+    path.write_text(f"def apply(x): return {body}")
+    name = write(f"{folder}/my solution.v1.py", old="torch.relu(x)", new=f"{helper}.apply(x)")
+    place, indent = ("        return ", " " * 8) if imports_late else ("class ", "")
+    text = Path(name).read_text().replace(place, f"{indent}import {helper}\n{place}", 1)
+    Path(name).write_text(text)
+    return name
+
+
+@pytest.mark.parametrize("imports_late", [False, True])
+@pytest.mark.parametrize("helper", ["its_kernel", "its_kernels.relu"])
+def test_each_solution_gets_the_module_beside_it(device, helper, imports_late):
+    right = with_helper("a", helper, "x.relu()", imports_late)
+    wrong = with_helper("b", helper, "x.abs()", imports_late)
+    flags = ["--device", device, "--save", "run.jsonl"]
+    assert main(["bench", write("task.py"), right, wrong, *flags]) == 1
+    assert (statuses()[right], statuses()[wrong]) == ("ok", "failed")
+    assert "are wrong" in pk.load("run.jsonl").frame["reason"].iloc[-1]
+
+
+def test_a_child_process_gets_each_solution_s_own_modules():
+    solutions = [Path(with_helper(x, "its_kernel", repr(x), x == "b")) for x in ("a", "b")]
+    Path("its_kernel.py").write_text("def apply(x): return 'the task'")
+    scripts = Scripts(Path(write("task.py")), solutions)
+    scripts.imported(Path("task.py"))
+    models = [scripts.imported(path).ModelNew(1) for path in solutions]
+    task = functools.partial(send_results, pickling.dumps(models))
+    assert children.run(task, 60).items == [model(0) for model in models] == ["a", "b"]
+
+
+def send_results(packed, channel):
+    for model in pickle.loads(packed):
+        channel.send(model(0))
 
 
 def test_a_random_task_needs_eval_mode(capsys):

@@ -12,6 +12,7 @@ import pytest
 from toys import doubling, made_up, row
 
 import perfkit as pk
+from perfkit.harness.recorder import Recorder
 from perfkit.harness.tuning.finalists import finalists
 from perfkit.harness.tuning.screening import Result, Screen
 from perfkit.harness.tuning.search import Search
@@ -298,6 +299,37 @@ def test_none_is_a_value_like_any_other_and_the_winner_is_explained_by_its_funct
     run = tune({"k": [1, None, 2]}, optional, SHAPES[:1], explain=pk.Explain(variants="optional"))
     assert run.best()["k"][0] is None and "For optional(k=None), only a GPU" in repr(run)
     assert len(run.plot.parameters().axes[0].get_xticks()) == 3
+
+
+def test_a_configuration_that_fails_in_one_problem_is_still_plotted_for_another():
+    def configured(problem, second):
+        records = made_up({1: {"h(t=1)": 10, "h(t=2)": second}}, problem).records
+        (sweep,) = (each for each in records if each["record"] == "sweep")
+        for t, variant in enumerate(sweep["variants"], 1):
+            variant["grid"] = {"t": t}
+        return records
+
+    first, second = configured("p", "bad"), configured("q", 20)
+    run = pk.Run([*first[:-1], *(each for each in second[1:] if each["record"] != "roof")])
+    assert len(run.plot.parameters().axes[0].get_xticks()) == 2
+
+
+def test_a_suspect_configuration_is_not_the_one_to_be_explained(monkeypatch):
+    def record(search, recorder):
+        records = made_up({100: {"tiled(tile=1)": 0.1, "tiled(tile=2)": 20}}, "doubling").records
+        recorder.records += records[1:-1]
+
+    monkeypatch.setattr(Search, "record", record)
+    monkeypatch.setattr(Recorder, "measure_roofs", lambda recorder: None)
+    run = tune({"tile": [1, 2]}, shapes=SHAPES[:1], explain=True)
+    assert [*run.entries[0].unexplained] == run.best()["variant"].tolist() == ["tiled(tile=2)"]
+
+
+def test_only_a_configuration_that_may_exist_can_be_named_for_explaining():
+    wanted = pk.Explain(variants="tiled(tile=1)")
+    assert "only a GPU" in repr(tune({"tile": [1]}, shapes=SHAPES[:1], explain=wanted))
+    with pytest.raises(pk.UsageError, match=r"Did you mean 'tiled\(tile=2\)'"):
+        pk.compare(doubling, pk.grid(tiled, tile=[2]), SHAPES, device="cpu", explain=wanted)
 
 
 def test_isolation_survives_a_configuration_that_crashes():

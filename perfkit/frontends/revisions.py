@@ -12,10 +12,9 @@ import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from perfkit import files
+from perfkit import files, snapshots
 from perfkit.errors import UsageError, describe, require
-from perfkit.frontends import snapshots
-from perfkit.spec import Variant
+from perfkit.spec import Adapter, Variant
 
 
 def from_git(revision: str, target: str, /, **settings: Any) -> Variant:
@@ -35,13 +34,14 @@ def from_git(revision: str, target: str, /, **settings: Any) -> Variant:
     commit = _commit(repository, revision)
     folder = _exported(repository, commit, _source_paths(repository, commit, module, present))
     try:
-        found = snapshots.load(folder, module, attribute)
+        found = _load(folder, module, attribute)
     except Exception as error:
         raise UsageError(f"Cannot load {target} at {revision}: {describe(error)}") from error
     is_function = callable(found) and not isinstance(found, type)
     require(is_function, f"{target} is no function at {revision}, but {found!r:.80}.")
     own = found if isinstance(found, Variant) else Variant(found)
-    fn = _pinned(folder, module, attribute)
+    # The harness must see an adapter itself, which says how to call it and to sweep it.
+    fn = own.fn if isinstance(own.fn, Adapter) else _pinned(folder, module, attribute)
     return dataclasses.replace(own, fn=fn, **{"name": f"{names[-1]}@{revision}", **settings})
 
 
@@ -118,6 +118,11 @@ def _exported(repository: Path, commit: str, paths: list[str]) -> Path:
     return home / root
 
 
+def _load(folder: Path, module: str, attribute: str) -> Any:
+    names = frozenset(path.name.removesuffix(".py") for path in folder.glob("[!.]*"))
+    return snapshots.snapshot(folder, names - {"__pycache__"}).load(module, attribute)
+
+
 class _Pinned(functools.partial[Any]):
     """A child process loads it again. By its name, it would get the working tree's function."""
 
@@ -126,7 +131,7 @@ class _Pinned(functools.partial[Any]):
 
 
 def _pinned(folder: Path, module: str, attribute: str) -> _Pinned:
-    found = snapshots.load(folder, module, attribute)
+    found = _load(folder, module, attribute)
     fn = found.fn if isinstance(found, Variant) else found
     pinned = _Pinned(fn)
     vars(pinned)["origin"] = folder, module, attribute

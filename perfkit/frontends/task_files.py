@@ -1,16 +1,14 @@
 """`perfkit bench`: checks and times solutions of a task file in KernelBench's convention."""
 
 import contextlib
-import importlib.util
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from perfkit.errors import UsageError, describe, require, why_not_importable
 from perfkit.frontends.benchmark import bench, described
+from perfkit.frontends.scripts import Scripts
 from perfkit.frontends.torch_compile import torch_compile
 from perfkit.harness.devices import find_device
 from perfkit.spec import DeviceKind, Variant
@@ -37,8 +35,9 @@ def bench_task(
         advice = "" if device == "cpu" or "install" in reason else " Try --device cpu."
         raise UsageError(f"Nothing can be measured: {reason}.{advice}")
     torch = sys.modules["torch"]
+    scripts = Scripts(task_path, solution_paths)
     try:
-        task = _imported(task_path)
+        task = scripts.imported(task_path)
     except (Exception, SystemExit) as error:
         raise UsageError(f"Importing {task_path} raised {describe(error)}") from error
     for name in ("Model", "get_init_inputs", "get_inputs"):
@@ -55,7 +54,8 @@ def bench_task(
         model = built(task.Model)
     except Exception as error:
         raise UsageError(f"Building the Model of {task_path} raised {describe(error)}") from error
-    solutions = [_solution(path, name, built) for name, path in _named(solution_paths).items()]
+    named = _named(solution_paths)
+    solutions = [_solution(scripts, path, name, built) for name, path in named.items()]
     variants = [Variant(model, name="Model"), torch_compile(model, fullgraph=False), *solutions]
     shape = {}
     with contextlib.suppress(Exception), torch.device("meta"):  # This draws sizes, and no values.
@@ -88,10 +88,10 @@ def _named(paths: Sequence[Path]) -> dict[str, Path]:
     return {path.stem if stems.count(path.stem) == 1 else str(path): path for path in unique}
 
 
-def _solution(path: Path, name: str, built: Callable[[Any], Any]) -> Variant:
+def _solution(scripts: Scripts, path: Path, name: str, built: Callable[[Any], Any]) -> Variant:
     """A solution that cannot be imported or built is wrong, and the others are still judged."""
     try:
-        file = _imported(path)
+        file = scripts.imported(path)
         if hasattr(file, "ModelNew"):
             return Variant(built(file.ModelNew), name=name)
     except (Exception, SystemExit) as error:
@@ -102,15 +102,3 @@ def _solution(path: Path, name: str, built: Callable[[Any], Any]) -> Variant:
 
         return Variant(unloadable, name=name)
     raise UsageError(f"The solution {path} does not define ModelNew.")
-
-
-def _imported(path: Path) -> ModuleType:
-    """Imports a file of any name. As a script would, it finds the modules that lie beside it."""
-    name = f"perfkit_task_{len(sys.modules)}"
-    loader = SourceFileLoader(name, str(path.resolve()))
-    spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.resolve().parent))
-    loader.exec_module(module)
-    return module

@@ -20,6 +20,7 @@ from perfkit.harness.case_log import CaseLog
 from perfkit.harness.case_runner import measure_case
 from perfkit.harness.check.case import Case
 from perfkit.harness.devices import find_device, working_on
+from perfkit.harness.torch_settings import TorchSettings
 from perfkit.runs.records import GateMetrics, Record, plain
 from perfkit.spec import Options, Problem, Shape, Variant
 
@@ -59,7 +60,7 @@ def pack(problem: Problem, variants: Sequence[Variant], options: Options) -> byt
                 f"cannot: {reason}. {advice}"
             )
     in_use = problem.library == "torch" or any(each.library == "torch" for each in variants)
-    settings = [pickling.TorchSettings()] if in_use and "torch" in sys.modules else []
+    settings = [TorchSettings()] if in_use and "torch" in sys.modules else []
     return pickling.dumps((problem, variants, options, *settings))
 
 

@@ -12,6 +12,8 @@ from typing import Any
 
 import cloudpickle
 
+from perfkit import snapshots
+
 CACHED = type(functools.cache(print))
 JIT_SETTINGS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
@@ -23,9 +25,11 @@ def dumps(value: object) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Also takes Triton's kernels, which hold locks, and a script's own cached functions."""
+    """Also takes Triton's kernels, a script's own cached functions, and what a snapshot defines."""
 
     def reducer_override(self, value: Any) -> Any:
+        if reload := snapshots.reloader(value):
+            return reload, ()
         if type(value) is CACHED and (
             value.__module__ == "__main__" or "<locals>" in value.__qualname__
         ):
@@ -75,29 +79,3 @@ class ModuleFiles:
         path = self.files[name]
         loader = None if path.endswith(".so") else importlib.machinery.SourceFileLoader(name, path)
         return importlib.util.spec_from_file_location(name, path, loader=loader)
-
-
-class TorchSettings:
-    """Unpickling it gives a process this one's settings of PyTorch, which choose its kernels."""
-
-    def __reduce__(self) -> tuple[object, ...]:
-        torch = sys.modules["torch"]
-        backends = torch.backends
-        tf32 = _allows_tf32(backends.cuda.matmul), _allows_tf32(backends.cudnn)
-        return _set_torch, (torch.is_grad_enabled(), backends.cudnn.benchmark, *tf32)
-
-
-def _allows_tf32(backend: Any) -> bool:
-    try:
-        return bool(backend.allow_tf32)
-    except RuntimeError:  # PyTorch refuses this older name once its newer one has been set.
-        return bool(getattr(backend, "conv", backend).fp32_precision == "tf32")
-
-
-def _set_torch(grad: bool, benchmark: bool, matmul_tf32: bool, cudnn_tf32: bool) -> None:
-    import torch
-
-    torch.set_grad_enabled(grad)
-    torch.backends.cudnn.benchmark = benchmark
-    torch.backends.cuda.matmul.allow_tf32 = matmul_tf32
-    torch.backends.cudnn.allow_tf32 = cudnn_tf32

@@ -23,6 +23,7 @@ from perfkit.harness.sources import source_records
 from perfkit.runs.records import SweepRecord, VariantRecord, plain
 from perfkit.spec import (
     Default,
+    Explain,
     Options,
     Problem,
     Shape,
@@ -96,7 +97,9 @@ class Sweep:
         if explain := self.options.explain:
             known = [each.name for each in self.variants]
             for name in explain.variants or ():
-                if name.partition("(")[0] not in {each.partition("(")[0] for each in known}:
+                # `tune` has yet to make its configurations, whose names start with the variant's.
+                is_configuration = any(name.startswith(f"{each}(") for each in known)
+                if not (is_configuration or any(map(Explain(variants=name).names, known))):
                     raise unknown("variant to explain,", name, known)
             shapes = [with_defaults(self.problem, shape) for shape in self.shapes]
             for wanted in explain.shapes or ():

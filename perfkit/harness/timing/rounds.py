@@ -19,6 +19,7 @@ from perfkit.harness.case_log import CaseLog
 from perfkit.harness.check.gate import CheckedVariant
 from perfkit.harness.check.judge import Fault
 from perfkit.harness.check.staging import LOADED, Buffers
+from perfkit.harness.exceptions import explained
 from perfkit.harness.timing import rotation
 from perfkit.harness.timing.kept_arrays import device_extent, kept_arrays
 from perfkit.harness.timing.sampler import Sampler, Series, WaitsOnHost
@@ -215,7 +216,7 @@ class Rounds:
             self._log.emit({**skip, "variant": name, "mode": series.mode, "clock": series.clock})
         except (Exception, SystemExit) as error:
             self._series = [each for each in self._series if each.checked is not series.checked]
-            what = str(error) if isinstance(error, Fault) else f"it raised {describe(error)}"
+            what = str(error) if isinstance(error, Fault) else f"it raised {explained(error)}"
             reason = f"right at the gate, but not while it was timed ({series.mode}): {what}"
             if series.checked.binding.variant.library == "torch" and is_out_of_memory(error):
                 self._log.skipped(name, f"out of memory: {describe(error, 120)}")

@@ -135,6 +135,8 @@ class Tuning(Sweep):
             search.record(recorder)
             device.release()
         if self.options.explain:
-            winners = Run([recorder.records[0], *recorder.last_sweep()]).best()["variant"]
+            # Only the roofs can show that a time is suspect, and so cannot win.
+            roofs = [record for record in recorder.records if record["record"] == "roof"]
+            winners = Run([recorder.records[0], *roofs, *recorder.last_sweep()]).best()["variant"]
             explaining = Explaining(self.problem, search.named(winners), self.options, device)
             explaining.run(recorder, self.shapes)
