@@ -1,51 +1,36 @@
-"""Imports modules from a folder, apart from any others of their names in `sys.modules`."""
+"""Imports a second copy of a package from a folder, and keeps it out of `sys.modules`."""
 
 import builtins
 import contextlib
 import functools
 import importlib
 import importlib.machinery
-import importlib.util
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
-# These stay the running ones, whatever a folder holds.
+# These stay the running ones, whatever a revision holds.
 NEVER_REPLACED = {"perfkit", *sys.stdlib_module_names}
-# Only one snapshot's modules may stand in `sys.modules` at a time.
+# Only one revision's modules may stand in `sys.modules` at a time.
 _SWAPPING = threading.RLock()
-Scripts = tuple[tuple[str, Path], ...]
 
 
-class Snapshot:
-    """The modules of one folder. They are in `sys.modules` only while one is imported.
+class _Snapshot:
+    """The modules of one exported folder. They are in `sys.modules` only while one is imported.
 
-    Each gets its own `__import__`, so an import inside a function also finds its own folder's.
-
-    names: the top-level modules and packages that come from the folder.
-    scripts: further modules, each as its name and the path of a file that may be named anyhow.
+    Each gets its own `__import__`, so an import inside a function also finds its own revision.
     """
 
-    def __init__(self, folder: Path, names: frozenset[str], scripts: Scripts) -> None:
-        self._arguments = folder, names, scripts
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._scripts = dict(scripts)
-        self._tops = (names - NEVER_REPLACED) | self._scripts.keys()
+        self._tops = {path.name.removesuffix(".py") for path in folder.iterdir()} - NEVER_REPLACED
         self._modules: dict[str, ModuleType] = {}
         self._imported: dict[tuple[object, ...], ModuleType] = {}
         self._builtins = vars(builtins) | {"__import__": self._import}
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return snapshot, self._arguments
-
-    def load(self, module: str, attribute: str = "") -> Any:
-        """The module, or its `attribute`, which may be dotted."""
-        with self.entered():
-            found = importlib.import_module(module)
-            return functools.reduce(getattr, filter(None, attribute.split(".")), found)
 
     def holds(self, value: object, module: str, attribute: str) -> bool:
         """Whether `load` would give this very value. It imports nothing."""
@@ -61,12 +46,9 @@ class Snapshot:
         """With this, the snapshot is a finder for `sys.meta_path`."""
         if not self._owns(name):
             return None
-        if name in self._scripts:
-            loader = _Loader(name, str(self._scripts[name]), self._builtins)
-            return importlib.util.spec_from_file_location(name, loader.path, loader=loader)
         spec = importlib.machinery.PathFinder.find_spec(name, path or [str(self._folder)])
         if spec is None:  # An editable install's finder would otherwise serve the working tree's.
-            raise ModuleNotFoundError(f"No module named {name!r} in {self._folder}", name=name)
+            raise ModuleNotFoundError(f"No module named {name!r} at that revision", name=name)
         if isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path, self._builtins)
         return spec
@@ -114,24 +96,28 @@ class _Loader(importlib.machinery.SourceFileLoader):
         super().exec_module(module)
 
 
-_snapshots: dict[tuple[object, ...], Snapshot] = {}
+_snapshots: dict[Path, _Snapshot] = {}
 
 
-def snapshot(folder: Path, names: frozenset[str], scripts: Scripts = ()) -> Snapshot:
-    """Equal arguments give the same snapshot, so that loads from it share their modules."""
-    return _snapshots.setdefault((folder, names, scripts), Snapshot(folder, names, scripts))
+def load(folder: Path, module: str, attribute: str = "") -> Any:
+    """The module, or its `attribute`, which may be dotted. Loads from a folder share modules."""
+    with _snapshots.setdefault(folder, _Snapshot(folder)).entered():
+        found = importlib.import_module(module)
+        return functools.reduce(getattr, filter(None, attribute.split(".")), found)
 
 
-def reloader(value: object) -> Callable[[], object] | None:
+def reloader(value: Any) -> Callable[[], object] | None:
     """If a snapshot holds this module, class or function: what loads it in another process.
 
-    By its name alone, that process would find another module.
+    By its name alone, that process would find the working tree's.
     """
     if isinstance(value, ModuleType):
         place = value.__name__, ""
-    elif isinstance(value, type | FunctionType):
-        place = getattr(value, "__module__", ""), value.__qualname__
+    elif inspect.isclass(value) or inspect.isroutine(value):
+        place = getattr(value, "__module__", ""), getattr(value, "__qualname__", "")
     else:
         return None
-    owner = next((each for each in _snapshots.values() if each.holds(value, *place)), None)
-    return functools.partial(owner.load, *place) if owner else None
+    for folder, snapshot in _snapshots.items():
+        if snapshot.holds(value, *place):
+            return functools.partial(load, folder, *place)
+    return None

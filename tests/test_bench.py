@@ -302,6 +302,7 @@ def settings_of_torch():
     return [
         torch.get_default_dtype(),
         torch.get_default_device().type,
+        torch.is_inference_mode_enabled(),
         *((torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")),
         (cuda.flash_sdp_enabled(), cuda.math_sdp_enabled()),
         cuda.matmul.allow_bf16_reduced_precision_reduction,
@@ -323,7 +324,8 @@ def unusual_settings():
 
 def test_a_child_measures_under_the_settings_of_its_parent(device, unusual_settings):
     math_only = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
-    with torch.device(PLACES[device]), torch.autocast(PLACES[device], torch.float16), math_only:
+    autocast = torch.autocast(PLACES[device], torch.float16)
+    with torch.device(PLACES[device]), torch.inference_mode(), autocast, math_only:
         wanted = settings_of_torch()
 
         def checks(x):

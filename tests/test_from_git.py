@@ -107,15 +107,17 @@ def test_a_moved_branch_is_loaded_anew_and_has_another_fingerprint(repository):
 
 
 CUDA = """
+import functools
 import perfkit as pk
 from mylib import constants
 
 SOURCE = "__global__ void fill(float* out) { out[threadIdx.x] = STEP; }"
 
-def blocks(n):
+@functools.cache
+def scaled(n):
     return constants.FACTOR * n
 
-fill = pk.cuda_kernel(SOURCE, "fill", grid=blocks, block=32, defines={"STEP": 1})
+fill = pk.cuda_kernel(SOURCE, "fill", grid=lambda n: scaled(n), block=32, defines={"STEP": 1})
 """
 
 

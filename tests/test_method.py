@@ -9,7 +9,7 @@ from perfkit.device import tensor_roof, utility_kernels
 from perfkit.fingerprint import syntax, trace
 from perfkit.harness.method import METHOD_VERSION
 
-ACCEPTED = "9b1529b54a0e18d3"
+ACCEPTED = "592d3bd6e6e91b20"
 # Whole folders are listed, so that a new or renamed module in them cannot be missed.
 MEASURING = ["dtypes.py", "spec/tolerance.py", "spec/options.py", "driver", "device", "harness"]
 MEASURING += ["lang/*.py", "arrays.py", "frontends/modules.py", "frontends/positional.py"]

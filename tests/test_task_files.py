@@ -1,8 +1,7 @@
 """`perfkit bench`, on tasks in KernelBench's convention."""
 
-import functools
-import pickle
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,8 +9,6 @@ from torch_checks import torch
 
 import perfkit as pk
 from perfkit.cli import main
-from perfkit.frontends.scripts import Scripts
-from perfkit.harness import children, pickling
 
 TASK = """
 import torch
@@ -104,42 +101,63 @@ def test_a_solution_that_does_not_load_is_wrong_and_the_others_are_judged(capsys
     assert "loading it raised ModuleNotFoundError" in capsys.readouterr().out
 
 
-def with_helper(folder, helper, body, imports_late=False):
-    """A solution whose forward calls `apply` of a module beside it."""
-    path = Path(folder, *helper.split(".")).with_suffix(".py")
-    path.parent.mkdir(parents=True)
-    path.write_text(f"def apply(x): return {body}")
-    name = write(f"{folder}/my solution.v1.py", old="torch.relu(x)", new=f"{helper}.apply(x)")
-    place, indent = ("        return ", " " * 8) if imports_late else ("class ", "")
-    text = Path(name).read_text().replace(place, f"{indent}import {helper}\n{place}", 1)
-    Path(name).write_text(text)
-    return name
+@pytest.fixture
+def with_helper(monkeypatch):
+    """It writes a solution whose forward calls `apply` of a module in the solution's folder."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def solution(folder, body, module="its_kernel", within="", imports_late=False):
+        path = Path(folder, within, *module.split(".")).with_suffix(".py")
+        path.parent.mkdir(parents=True)
+        path.write_text(f"def apply(x): return {body}")
+        name = write(f"{folder}/solution.py", old="torch.relu(x)", new=f"{module}.apply(x)")
+        place, indent = ("        return ", " " * 8) if imports_late else ("class ", "")
+        text = Path(name).read_text().replace(place, f"{indent}import {module}\n{place}", 1)
+        added = f"import sys; sys.path.insert(0, {str(path.parent.resolve())!r})" if within else ""
+        Path(name).write_text(added + text)
+        return name
+
+    yield solution
+    for name in [name for name in sys.modules if name.startswith("its_")]:
+        del sys.modules[name]
 
 
-@pytest.mark.parametrize("imports_late", [False, True])
-@pytest.mark.parametrize("helper", ["its_kernel", "its_kernels.relu"])
-def test_each_solution_gets_the_module_beside_it(device, helper, imports_late):
-    right = with_helper("a", helper, "x.relu()", imports_late)
-    wrong = with_helper("b", helper, "x.abs()", imports_late)
-    flags = ["--device", device, "--save", "run.jsonl"]
+@pytest.mark.parametrize(
+    "layout", [{}, {"module": "its_package.ops.relu"}, {"within": "src"}, {"imports_late": True}]
+)
+def test_no_solution_passes_by_another_s_module(with_helper, layout, capsys):
+    solutions = with_helper("a", "x.relu()", **layout), with_helper("b", "x.abs()", **layout)
+    assert main(["bench", write("task.py"), *solutions, "--device", "cpu"]) == 2
+    assert re.search(r" a/\S+ and b/\S+ are both the module its_", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(("body", "code"), [("x.relu()", 0), ("__file__ and x.relu()", 2)])
+def test_copies_of_a_module_are_shared_unless_they_know_their_place(with_helper, body, code):
+    solutions = [with_helper(folder, body) for folder in ("a", "b")]
+    assert main(["bench", write("task.py"), *solutions, "--device", "cpu"]) == code
+
+
+def test_modules_that_differ_in_name_or_are_not_imported_do_not_clash(with_helper):
+    right, wrong = with_helper("a", "x.relu()"), with_helper("b", "x.abs()", "its_other")
+    for folder in ("a", "b"):
+        Path(folder, "its_notes.py").write_text(f"# This is {folder}.")
+    flags = ["--device", "cpu", "--save", "run.jsonl"]
     assert main(["bench", write("task.py"), right, wrong, *flags]) == 1
     assert (statuses()[right], statuses()[wrong]) == ("ok", "failed")
-    assert "are wrong" in pk.load("run.jsonl").frame["reason"].iloc[-1]
 
 
-def test_a_child_process_gets_each_solution_s_own_modules():
-    solutions = [Path(with_helper(x, "its_kernel", repr(x), x == "b")) for x in ("a", "b")]
-    Path("its_kernel.py").write_text("def apply(x): return 'the task'")
-    scripts = Scripts(Path(write("task.py")), solutions)
-    scripts.imported(Path("task.py"))
-    models = [scripts.imported(path).ModelNew(1) for path in solutions]
-    task = functools.partial(send_results, pickling.dumps(models))
-    assert children.run(task, 60).items == [model(0) for model in models] == ["a", "b"]
+def test_no_solution_passes_by_another_s_operator(capsys):
+    def solution(name, body):
+        operator = "@torch.library.custom_op('its::apply', mutates_args=())\n"
+        operator += f"def apply(x: torch.Tensor) -> torch.Tensor: return {body}\n"
+        path = Path(write(name, old="torch.relu(x)", new="torch.ops.its.apply(x)"))
+        path.write_text(path.read_text() + operator)
+        return name
 
-
-def send_results(packed, channel):
-    for model in pickle.loads(packed):
-        channel.send(model(0))
+    wrong, right = solution("wrong.py", "x.abs()"), solution("right.py", "x.relu()")
+    assert main(["bench", write("task.py"), wrong, right, "--device", "cpu"]) == 2
+    assert "wrong.py and right.py both define the operator its::apply" in capsys.readouterr().err
+    assert main(["bench", "task.py", wrong, "--device", "cpu"]) == 1
 
 
 def test_a_random_task_needs_eval_mode(capsys):

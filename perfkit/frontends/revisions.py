@@ -34,7 +34,7 @@ def from_git(revision: str, target: str, /, **settings: Any) -> Variant:
     commit = _commit(repository, revision)
     folder = _exported(repository, commit, _source_paths(repository, commit, module, present))
     try:
-        found = _load(folder, module, attribute)
+        found = snapshots.load(folder, module, attribute)
     except Exception as error:
         raise UsageError(f"Cannot load {target} at {revision}: {describe(error)}") from error
     is_function = callable(found) and not isinstance(found, type)
@@ -118,11 +118,6 @@ def _exported(repository: Path, commit: str, paths: list[str]) -> Path:
     return home / root
 
 
-def _load(folder: Path, module: str, attribute: str) -> Any:
-    names = frozenset(path.name.removesuffix(".py") for path in folder.glob("[!.]*"))
-    return snapshots.snapshot(folder, names - {"__pycache__"}).load(module, attribute)
-
-
 class _Pinned(functools.partial[Any]):
     """A child process loads it again. By its name, it would get the working tree's function."""
 
@@ -131,7 +126,7 @@ class _Pinned(functools.partial[Any]):
 
 
 def _pinned(folder: Path, module: str, attribute: str) -> _Pinned:
-    found = _load(folder, module, attribute)
+    found = snapshots.load(folder, module, attribute)
     fn = found.fn if isinstance(found, Variant) else found
     pinned = _Pinned(fn)
     vars(pinned)["origin"] = folder, module, attribute

@@ -35,7 +35,7 @@ def bench_task(
         advice = "" if device == "cpu" or "install" in reason else " Try --device cpu."
         raise UsageError(f"Nothing can be measured: {reason}.{advice}")
     torch = sys.modules["torch"]
-    scripts = Scripts(task_path, solution_paths)
+    scripts = Scripts()
     try:
         task = scripts.imported(task_path)
     except (Exception, SystemExit) as error:
@@ -62,7 +62,7 @@ def bench_task(
         shape = described(task.get_inputs(), model)
     options |= {"seed": SEED, "device": device}
     try:
-        with torch.no_grad():
+        with torch.no_grad(), scripts.guarded():
             run = bench(
                 variants, lambda **_: task.get_inputs(), [shape], name=task_path.stem, **options
             )

@@ -1,5 +1,6 @@
 """Carries PyTorch's global settings to a child process. They choose its types and its kernels."""
 
+import contextlib
 import functools
 import operator
 import sys
@@ -17,6 +18,8 @@ BACKEND_FLAGS = (
 TF32_BACKENDS = ("cuda.matmul", "cudnn")
 ATTENTION_BACKENDS = ("flash", "mem_efficient", "cudnn", "math")
 AUTOCAST_DEVICES = ("cpu", "cuda")
+# A child stays inside these contexts until it ends.
+_entered = contextlib.ExitStack()
 
 
 class TorchSettings:
@@ -31,6 +34,8 @@ class TorchSettings:
         restore = functools.partial(
             _restore,
             grad=torch.is_grad_enabled(),
+            inference=torch.is_inference_mode_enabled(),
+            threads=torch.get_num_threads(),
             dtype=torch.get_default_dtype(),
             device=torch.get_default_device(),
             deterministic=torch.are_deterministic_algorithms_enabled(),
@@ -65,6 +70,8 @@ def _allows_tf32(backend: Any) -> bool:
 def _restore(
     *,
     grad: bool,
+    inference: bool,
+    threads: int,
     dtype: Any,
     device: Any,
     deterministic: bool,
@@ -76,7 +83,10 @@ def _restore(
 ) -> None:
     import torch
 
+    if inference:
+        _entered.enter_context(torch.inference_mode())
     torch.set_grad_enabled(grad)
+    torch.set_num_threads(threads)
     torch.set_default_dtype(dtype)
     if device.type != "cpu":  # Any default device that is set slows every call a little.
         torch.set_default_device(device)
@@ -86,5 +96,5 @@ def _restore(
         setattr(*_place(torch.backends, name), value)
     for name, is_enabled in attention.items():
         getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_enabled)
-    for kind, narrow in autocast.items():  # The child stays inside it until it ends.
-        torch.autocast(kind, narrow, cache_enabled=autocast_cache).__enter__()
+    for kind, narrow in autocast.items():
+        _entered.enter_context(torch.autocast(kind, narrow, cache_enabled=autocast_cache))
