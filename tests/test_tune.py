@@ -316,8 +316,9 @@ def test_a_configuration_that_fails_in_one_problem_is_still_plotted_for_another(
 
 def test_a_suspect_configuration_is_not_the_one_to_be_explained(monkeypatch):
     def record(search, recorder):
-        records = made_up({100: {"tiled(tile=1)": 0.1, "tiled(tile=2)": 20}}, "doubling").records
-        recorder.records += records[1:-1]
+        times = {100: {"tiled(tile=1)": 100, "tiled(tile=2)": 20_000}}
+        # These are far more bytes than this host's cache could excuse.
+        recorder.records += made_up(times, "doubling", nbytes=4 * 10**9).records[1:-1]
 
     monkeypatch.setattr(Search, "record", record)
     monkeypatch.setattr(Recorder, "measure_roofs", lambda recorder: None)
